@@ -1,0 +1,21 @@
+"""PyTorch building blocks for training mixture-of-experts models."""
+
+from moe_kernels.activations import ClampedSwiGLU
+from moe_kernels.backends import use_backend
+from moe_kernels.cat import strided_cat
+from moe_kernels.experts import expert_ffn
+from moe_kernels.grouped_matmul import grouped_matmul_slice_k, grouped_matmul_slice_m
+from moe_kernels.permutation import permute, unpermute
+from moe_kernels.sort import radix_sort
+
+__all__ = [
+    "ClampedSwiGLU",
+    "expert_ffn",
+    "grouped_matmul_slice_k",
+    "grouped_matmul_slice_m",
+    "permute",
+    "radix_sort",
+    "strided_cat",
+    "unpermute",
+    "use_backend",
+]

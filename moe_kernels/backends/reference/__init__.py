@@ -1,0 +1,137 @@
+"""Plain PyTorch: runs anywhere, and is the readable statement of each kernel.
+
+Its matmuls loop over the groups in Python, so on an accelerator they wait for `group_ends`.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from moe_kernels.backends.activation import Activation
+from moe_kernels.backends.protocol import Groups, Plan, sum_dtype
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x.to(sum_dtype(x.dtype))
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    with torch.autocast(a.device.type, enabled=False):
+        return _widen(a) @ _widen(b)
+
+
+class ReferenceBackend:
+    """See `Backend` for what each method computes."""
+
+    def sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
+        return torch.sort(keys.contiguous(), dim=1, descending=descending, stable=True)
+
+    def cat(self, tensors: Sequence[Tensor], dim: int, out: Tensor) -> None:
+        for place, tensor in zip(out.split([t.shape[dim] for t in tensors], dim), tensors, strict=True):
+            place.copy_(tensor)
+
+    def top_k(self, scores: Tensor, k: int) -> Tensor:
+        scores = scores.masked_fill(scores.isnan(), -torch.inf)
+        return self.sort(scores, True, None)[1][:, :k].contiguous()
+
+    def plan(self, expert_ids: Tensor, num_experts: int) -> Plan:
+        ids = expert_ids.flatten()
+        routed = (ids >= 0) & (ids < num_experts)
+        keys = torch.where(routed, ids, num_experts)[None]
+        keys, order = (row[0] for row in self.sort(keys, False, num_experts.bit_length()))
+        rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(ids), device=ids.device))
+        experts = torch.arange(num_experts, dtype=keys.dtype, device=ids.device)
+        return Plan(
+            order=order.int(),
+            tokens=torch.where(keys < num_experts, order // max(expert_ids.shape[1], 1), -1).int(),
+            inverse=torch.where(routed, rows, -1).int().view(expert_ids.shape),
+            group_ends=torch.searchsorted(keys, experts, right=True, out_int32=True),
+        )
+
+    def gather(self, x: Tensor, index: Tensor, scale: Tensor | None = None) -> Tensor:
+        if len(x) == 0:
+            return x.new_zeros(len(index), x.shape[1])
+        rows = x.index_select(0, index.clamp(0, len(x) - 1))
+        if scale is not None:
+            rows = (_widen(rows) * scale[:, None]).to(x.dtype)
+        return rows.masked_fill_(((index < 0) | (index >= len(x)))[:, None], 0).contiguous()
+
+    def combine(
+        self, rows: Tensor, inverse: Tensor, weights: Tensor | None, add_to: Tensor | None = None
+    ) -> Tensor:
+        total = _widen(rows.new_zeros(len(inverse), rows.shape[1])) if add_to is None else add_to
+        for k, index in enumerate(inverse.unbind(1)):
+            term = _widen(self.gather(rows, index))
+            if weights is not None:
+                term *= torch.where((index >= 0) & (index < len(rows)), weights[:, k], 0)[:, None]
+            total += term
+        return total.to(rows.dtype) if add_to is None else total
+
+    def groups(self, group_ends: Tensor, rows: int, zero_rest: bool = False) -> Groups:
+        ends = group_ends.clamp(0, rows).cummax(0).values.tolist()
+        return [slice(start, end) for start, end in pairwise([0, *ends])]
+
+    def slice_m(
+        self,
+        a: Tensor,
+        b: Tensor,
+        groups: Groups,
+        *,
+        tokens: Tensor | None = None,
+        bias: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        a = a if tokens is None else self.gather(a, tokens)
+        out = a.new_zeros(len(a), b.shape[2], dtype=out_dtype)
+        for g, rows in enumerate(groups):
+            if rows.start < rows.stop:
+                product = _matmul(a[rows], b[g])
+                out[rows] = product if bias is None else product + bias[g]
+        return out
+
+    def slice_k(
+        self,
+        a: Tensor,
+        b: Tensor,
+        groups: Groups,
+        out: Tensor,
+        *,
+        tokens: Tensor | None = None,
+        add: Tensor | None = None,
+    ) -> None:
+        a = a if tokens is None else self.gather(a, tokens)
+        for g, rows in enumerate(groups):
+            product = _matmul(a[rows].mT, b[rows])
+            out[g] = out[g] + product if add is not None and add[g] else product
+
+    def up(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        groups: Groups,
+        activation: Activation,
+        *,
+        tokens: Tensor,
+        bias: Tensor | None,
+        keep_pre: bool,
+    ) -> tuple[Tensor | None, Tensor]:
+        pre = self.slice_m(x, weight, groups, tokens=tokens, bias=bias)
+        return pre if keep_pre else None, activation(_widen(pre)).to(x.dtype)
+
+    def d_act(
+        self,
+        d_out: Tensor,
+        weight: Tensor,
+        groups: Groups,
+        activation: Activation,
+        *,
+        tokens: Tensor,
+        pre: Tensor,
+        scale: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        dtype, pre = pre.dtype, _widen(pre)
+        d = self.slice_m(d_out, weight, groups, tokens=tokens, out_dtype=pre.dtype)
+        act, scale = activation(pre), scale.to(pre.dtype)[:, None]
+        return activation.backward(scale * d, pre).to(dtype), (scale * act).to(dtype), (d * act).sum(1)

@@ -1,0 +1,78 @@
+"""The fused expert step: `expert_ffn` checks, `ops` ties it to autograd, and `step` calls the kernels."""
+
+import torch
+from torch import Tensor
+
+from moe_kernels.activations import ClampedSwiGLU, resolve_activation, to_op_arguments
+from moe_kernels.backends import requested_backend
+from moe_kernels.checks import FLOATS, INDICES, check_dtype, check_row_count, check_shapes, matmul_operands
+from moe_kernels.experts.ops import forward_op
+from moe_kernels.permutation import as_matrix
+
+
+def expert_ffn(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    *,
+    activation: str | ClampedSwiGLU = "swiglu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    interleaved: bool = False,
+    low_memory: bool = False,
+) -> Tensor:
+    """Run each token through its experts' feed-forward networks, and sum the results by weight.
+
+    Args:
+        x: `[..., H]`.
+        gate_up: `[E, 2I, H]`, gate rows first; `[E, I, H]` if the activation is not gated.
+        down: `[E, H, I]`. Weights that are stored transposed are passed as `.mT` and never copied.
+        expert_ids: `[..., K]`, int32 or int64. An id outside `[0, E)` means "no expert".
+        weights: `[..., K]`, any float dtype.
+        activation: swiglu, geglu, geglu_tanh or reglu (gated); silu, gelu, relu or relu2; a `ClampedSwiGLU`.
+        gate_up_bias: `[E, 2I]`, or `[E, I]` if not gated.
+        down_bias: `[E, H]`.
+        interleaved: gate and up rows alternate in `gate_up` and its bias, as in gpt-oss.
+        low_memory: work through the rows in slices, and recompute in backward what is otherwise kept.
+
+    Returns:
+        A tensor like `x`.
+    """
+    act = resolve_activation(activation, interleaved)
+    pre_width = "2I" if act.gated else "I"
+    check_shapes(
+        x=(x, "... H"),
+        gate_up=(gate_up, f"E {pre_width} H"),
+        down=(down, "E H I"),
+        expert_ids=(expert_ids, "... K"),
+        weights=(weights, "... K"),
+        gate_up_bias=(gate_up_bias, f"E {pre_width}?"),
+        down_bias=(down_bias, "E H?"),
+    )
+    if gate_up.shape[1] != act.parts * down.shape[2] or gate_up.shape[0] == 0:
+        raise ValueError(
+            f"gate_up must have shape [E, {pre_width}, H] with E > 0 and I = {down.shape[2]} as in down, "
+            f"got {list(gate_up.shape)}"
+        )
+    check_dtype("expert_ids", expert_ids.dtype, INDICES)
+    check_dtype("weights", weights.dtype, FLOATS)
+    check_row_count("expert_ids", expert_ids.numel())
+    x, *parameters = matmul_operands(
+        x=x, gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias
+    )
+    trains = torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in (x, weights, *parameters)
+    )
+    out = forward_op(
+        as_matrix(x),
+        as_matrix(weights),
+        *parameters,
+        as_matrix(expert_ids),
+        *to_op_arguments(act),
+        trains and not low_memory,
+        low_memory,
+        requested_backend(),
+    )[0]
+    return out if x.dim() == 2 else out.view(x.shape)

@@ -1,0 +1,110 @@
+"""The fused step in terms of a back end's kernels. The method is SonicMoE's (arXiv 2512.14080)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from moe_kernels.backends.activation import Activation
+from moe_kernels.backends.protocol import Backend, Plan, sum_dtype
+
+
+class Inputs(NamedTuple):
+    """The differentiable inputs of `expert_ffn`, with the tokens in one axis."""
+
+    x: Tensor
+    weights: Tensor
+    gate_up: Tensor
+    down: Tensor
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+
+
+Gradients = dict[str, Tensor]  # name in `Inputs` -> its gradient; only those asked for
+
+
+def new_gradient(like: Tensor) -> Tensor:
+    """An unwritten gradient. A transposed weight's is transposed too, or autograd would copy it."""
+    if like.dim() == 3 and like.stride(2) != 1 and like.stride(1) == 1:
+        return like.new_empty(like.mT.shape).mT
+    return like.new_empty(like.shape)
+
+
+class Step:
+    """The work on the rows of one plan: all of a batch's rows, or one slice of them.
+
+    Args:
+        totals: running sums for the results that every slice adds to, by name: "out", "x" and "weights".
+        add: `[E]` bool: the experts whose parameter gradients are added to, because another slice starts them.
+    """
+
+    def __init__(
+        self,
+        kernels: Backend,
+        inputs: Inputs,
+        activation: Activation,
+        plan: Plan,
+        totals: Gradients | None = None,
+        add: Tensor | None = None,
+    ) -> None:
+        self.kernels, self.inputs, self.activation, self.plan = kernels, inputs, activation, plan
+        self.totals, self.add = totals or {}, add
+        self.groups = kernels.groups(plan.group_ends, len(plan.tokens))
+
+    def up(self, keep_pre: bool) -> tuple[Tensor | None, Tensor]:
+        """The pre-activations, if kept, and the activations."""
+        x, _, gate_up, _, bias, _ = self.inputs
+        return self.kernels.up(
+            x, gate_up.mT, self.groups, self.activation, tokens=self.plan.tokens, bias=bias, keep_pre=keep_pre
+        )
+
+    def forward(self, keep_pre: bool) -> tuple[Tensor, Tensor | None]:
+        """The result, and the pre-activations if kept."""
+        _, weights, _, down, _, bias = self.inputs
+        pre, act = self.up(keep_pre)
+        rows = self.kernels.slice_m(act, down.mT, self.groups, bias=bias)
+        del act
+        return self.kernels.combine(rows, self.plan.inverse, weights, self.totals.get("out")), pre
+
+    def backward_down(self, d_out: Tensor, pre: Tensor, wanted: Sequence[str], grads: Gradients) -> Tensor:
+        """Put the wanted gradients of `weights`, `down` and `down_bias` in `grads`, and return that of `pre`."""
+        kernels, groups, (order, tokens, inverse, _) = self.kernels, self.groups, self.plan
+        _, weights, _, down, _, bias = self.inputs
+        scale = kernels.gather(weights.reshape(-1, 1), order)
+        d_pre, scaled_act, d_scale = kernels.d_act(
+            d_out, down, groups, self.activation, tokens=tokens, pre=pre, scale=scale[:, 0]
+        )
+        if "down" in wanted:
+            kernels.slice_k(
+                d_out, scaled_act, groups, self._buffer("down", grads), tokens=tokens, add=self.add
+            )
+        if "down_bias" in wanted:
+            d_bias = self._buffer("down_bias", grads)[:, :, None]
+            kernels.slice_k(d_out, scale.to(d_out.dtype), groups, d_bias, tokens=tokens, add=self.add)
+        if "weights" in wanted:
+            d_scale = d_scale[:, None]
+            if bias is not None:
+                wide = sum_dtype(d_out.dtype)
+                d_scale += kernels.slice_m(d_out, bias[:, :, None], groups, tokens=tokens, out_dtype=wide)
+            by_slot = kernels.combine(d_scale, inverse.view(-1, 1), None, self.totals.get("weights"))
+            grads["weights"] = by_slot.view(weights.shape)
+        return d_pre
+
+    def backward_up(self, d_pre: Tensor, wanted: Sequence[str], grads: Gradients) -> None:
+        """Put the wanted gradients of `x`, `gate_up` and `gate_up_bias` in `grads`."""
+        kernels, groups, (_, tokens, inverse, _) = self.kernels, self.groups, self.plan
+        x, _, gate_up, *_ = self.inputs
+        if "x" in wanted:  # first, so that its rows are freed before the largest gradient exists
+            grads["x"] = kernels.combine(
+                kernels.slice_m(d_pre, gate_up, groups), inverse, None, self.totals.get("x")
+            )
+        if "gate_up" in wanted:  # transposed, because slice-K gathers only its first operand
+            kernels.slice_k(x, d_pre, groups, self._buffer("gate_up", grads).mT, tokens=tokens, add=self.add)
+        if "gate_up_bias" in wanted:
+            d_bias = self._buffer("gate_up_bias", grads)[:, :, None]
+            kernels.slice_k(d_pre, d_pre.new_ones(len(d_pre), 1), groups, d_bias, add=self.add)
+
+    def _buffer(self, name: str, grads: Gradients) -> Tensor:
+        if name not in grads:
+            grads[name] = new_gradient(getattr(self.inputs, name))
+        return grads[name]

@@ -1,0 +1,57 @@
+"""Every back end that can run here, behind one fixture."""
+
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are first imported
+
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+from moe_kernels import use_backend  # noqa: E402
+from moe_kernels.backends import NAMES, obstacle  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", action="append", choices=NAMES, help="test only this back end")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        names = metafunc.config.getoption("backend")
+        names = names or [name for name in NAMES[:2] if obstacle(name, DEVICE, torch.float32) is None]
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture
+def backend(request):
+    """Run the test once under each back end; the value is its name."""
+    with use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def device():
+    """The accelerator, or the CPU where there is none."""
+    return DEVICE
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
