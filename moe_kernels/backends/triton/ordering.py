@@ -1,6 +1,10 @@
 """The Triton back end's kernels that order and move data."""
 
+from torch import Tensor
+
+from moe_kernels.backends.protocol import Plan
 from moe_kernels.backends.reference import ReferenceBackend
+from moe_kernels.backends.triton.plan import MAX_EXPERTS, plan
 
 
 class OrderingKernels:
@@ -8,4 +12,9 @@ class OrderingKernels:
 
     sort = ReferenceBackend.sort
     cat = ReferenceBackend.cat
-    plan = ReferenceBackend.plan
+
+    def plan(self, expert_ids: Tensor, num_experts: int) -> Plan:
+        if num_experts <= MAX_EXPERTS:
+            return plan(expert_ids, num_experts)
+        # The reference's recipe sorts with `self.sort`: the same radix pass, as often as the ids need it.
+        return ReferenceBackend.plan(self, expert_ids, num_experts)  # type: ignore[arg-type]

@@ -1,0 +1,94 @@
+"""The routing plan: one radix pass whose digit is the expert id."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_kernels.backends.protocol import Plan
+from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch, power_of_two
+from moe_kernels.backends.triton.radix import count_tile, place_tile, read_table, scan_table
+
+MAX_EXPERTS = 1023  # with the bin for "no expert", what one pass tells apart
+_LOG_TILE = 6 if INTERPRETED else 10
+_SIZES = ["slots", "top_k", "token_stride", "k_stride", "experts"]
+
+
+@triton.jit
+def _load_experts(
+    ids: tl.tensor,
+    slots: tl.tensor,
+    top_k: tl.tensor,
+    token_stride: tl.tensor,
+    k_stride: tl.tensor,
+    experts: tl.tensor,
+    LOG_TILE: tl.constexpr,
+) -> tl.tensor:
+    """This program's tile of ids, with `experts` for "no expert" and past the last slot."""
+    slot = (tl.program_id(0) << LOG_TILE) + tl.arange(0, 1 << LOG_TILE)
+    offsets = (slot // top_k).to(tl.int64) * token_stride + (slot % top_k).to(tl.int64) * k_stride
+    found = tl.load(ids + offsets, slot < slots, -1)
+    return tl.where((found >= 0) & (found < experts), found, experts).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def plan_count_kernel(
+    ids: tl.tensor,
+    slots: tl.tensor,
+    top_k: tl.tensor,
+    token_stride: tl.tensor,
+    k_stride: tl.tensor,
+    experts: tl.tensor,
+    table: tl.tensor,
+    BINS: tl.constexpr,
+    LOG_TILE: tl.constexpr,
+) -> None:
+    digits = _load_experts(ids, slots, top_k, token_stride, k_stride, experts, LOG_TILE)
+    count_tile(digits, table, tl.program_id(0), tl.num_programs(0), BINS)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def plan_place_kernel(
+    ids: tl.tensor,
+    slots: tl.tensor,
+    top_k: tl.tensor,
+    token_stride: tl.tensor,
+    k_stride: tl.tensor,
+    experts: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
+    tokens: tl.tensor,
+    inverse: tl.tensor,
+    group_ends: tl.tensor,
+    BINS: tl.constexpr,
+    LOG_TILE: tl.constexpr,
+) -> None:
+    tile, tiles, bins = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
+    digits = _load_experts(ids, slots, top_k, token_stride, k_stride, experts, LOG_TILE)
+    starts, ends = read_table(table, tile, tiles, BINS)
+    expert, lane, row = place_tile(digits, starts, ends, LOG_TILE)
+    slot = (tile << LOG_TILE) + lane
+    live = (slot < slots) & (row.to(tl.uint32) < slots)
+    tl.store(order + row, slot, live)
+    tl.store(tokens + row, tl.where(expert < experts, slot // top_k, -1), live)
+    tl.store(inverse + slot, tl.where(expert < experts, row, -1), live)
+    tl.store(group_ends + bins, ends, (bins < experts) & (tile == tiles - 1))
+
+
+def plan(expert_ids: Tensor, num_experts: int) -> Plan:
+    """`Backend.plan` for up to `MAX_EXPERTS` experts."""
+    slots, device = expert_ids.numel(), expert_ids.device
+    tiles, bins = cdiv(slots, 1 << _LOG_TILE), max(32, power_of_two(num_experts + 1))
+    order = expert_ids.new_empty(slots, dtype=torch.int32)
+    result = Plan(
+        order, order.new_empty(slots), order.new_empty(expert_ids.shape), order.new_empty(num_experts)
+    )
+    if slots == 0:
+        result.group_ends.zero_()
+        return result
+    table = order.new_empty(bins * tiles)
+    arguments = expert_ids, slots, expert_ids.shape[1], *expert_ids.stride(), num_experts, table
+    launch(plan_count_kernel, device, tiles, arguments, (bins, _LOG_TILE), num_warps=8)
+    scan_table(table, tiles)
+    launch(plan_place_kernel, device, tiles, (*arguments, *result), (bins, _LOG_TILE), num_warps=8)
+    return result
