@@ -1,0 +1,1 @@
+"""Benchmarks beside whichever peers are installed. Start with `python -m benchmarks --help`."""
