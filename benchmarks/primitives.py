@@ -76,7 +76,7 @@ def _sort(size: tuple[int, ...], dtype: torch.dtype, **options: int) -> Work:
     if dtype.is_floating_point:
         keys.normal_()
     else:
-        keys.random_(2 ** options["key_bits"] if options else None)
+        keys.random_(0, 2 ** options["key_bits"] if options else None)
     return _exact(partial(radix_sort, keys, **options), partial(torch.sort, keys, stable=True))
 
 
