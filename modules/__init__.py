@@ -1,1 +1,21 @@
-"""Modules."""
+"""Mixture-of-experts layers and their parts, as `nn.Module`s."""
+
+from moe_kernels.modules.balance import RoutingStatistics, routing_statistics, update_balance
+from moe_kernels.modules.experts import GroupedExpertFFN
+from moe_kernels.modules.layer import MoELayer
+from moe_kernels.modules.ledger import aux_loss
+from moe_kernels.modules.permuter import TokenPermuter
+from moe_kernels.modules.router import TopKRouter
+from moe_kernels.modules.routing import Routing
+
+__all__ = [
+    "GroupedExpertFFN",
+    "MoELayer",
+    "Routing",
+    "RoutingStatistics",
+    "TokenPermuter",
+    "TopKRouter",
+    "aux_loss",
+    "routing_statistics",
+    "update_balance",
+]

@@ -1,0 +1,118 @@
+"""The feed-forward networks of a layer: the routed experts, and the one that every token shares."""
+
+import torch
+from torch import Tensor, nn
+
+from moe_kernels import ClampedSwiGLU, expert_ffn, grouped_matmul_slice_m
+from moe_kernels.activations import resolve_activation
+from moe_kernels.checks import check_shapes
+from moe_kernels.modules.settings import check_sizes
+
+
+class GroupedExpertFFN(nn.Module):
+    """E feed-forward networks, whose weights are named and shaped as in transformers' checkpoints.
+
+    Attributes:
+        gate_up_proj: `[E, 2I, H]`, gate rows first; `[E, I, H]` if the activation is not gated.
+        down_proj: `[E, H, I]`.
+        gate_up_proj_bias: `[E, 2I]` or `[E, I]`; None without `bias`.
+        down_proj_bias: `[E, H]`; None without `bias`.
+        activation, low_memory: as in `expert_ffn`.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_size: int,
+        num_experts: int,
+        *,
+        activation: str | ClampedSwiGLU = "swiglu",
+        bias: bool = False,
+        low_memory: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_sizes(hidden_size=hidden_size, ffn_size=ffn_size, num_experts=num_experts)
+        self.hidden_size, self.ffn_size, self.num_experts = hidden_size, ffn_size, num_experts
+        self.activation, self.low_memory = activation, low_memory
+
+        def per_expert(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
+
+        pre_size = resolve_activation(activation).parts * ffn_size
+        self.gate_up_proj = per_expert(pre_size, hidden_size)
+        self.down_proj = per_expert(hidden_size, ffn_size)
+        self.gate_up_proj_bias = per_expert(pre_size) if bias else None
+        self.down_proj_bias = per_expert(hidden_size) if bias else None
+        self.reset_parameters()
+
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """The two weights and their biases, read anew at each call, since adapters and sharding swap them."""
+        return self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw each expert's weights as `nn.Linear` does, and zero the biases."""
+        gate_up, down, *biases = self.tensors()
+        for weight in (gate_up, down):
+            bound = weight.shape[2] ** -0.5
+            nn.init.uniform_(weight, -bound, bound)
+        for bias in biases:
+            if bias is not None:
+                nn.init.zeros_(bias)
+
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        """The fused step: `x [..., H]` through the experts `expert_ids [..., K]`, summed by `weights`."""
+        gate_up, down, gate_up_bias, down_bias = self.tensors()
+        return expert_ffn(
+            x,
+            gate_up,
+            down,
+            expert_ids,
+            weights,
+            activation=self.activation,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
+            low_memory=self.low_memory,
+        )
+
+    def on_sorted(self, rows: Tensor, group_ends: Tensor) -> Tensor:
+        """Each expert on its part of `rows [R, H]`, as `group_ends [E]` marks it. Later rows give zeros."""
+        gate_up, down, gate_up_bias, down_bias = self.tensors()
+        check_shapes(down_proj=(down, "E H I"), rows=(rows, "R H"), group_ends=(group_ends, "E"))
+        pre = grouped_matmul_slice_m(rows, gate_up.mT, group_ends, bias=gate_up_bias)
+        act = resolve_activation(self.activation)(pre)
+        return grouped_matmul_slice_m(act, down.mT, group_ends, bias=down_bias)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.hidden_size}, {self.ffn_size}, num_experts={self.num_experts}, "
+            f"activation={self.activation!r}, bias={self.down_proj_bias is not None}"
+        )
+
+
+class SharedExpert(nn.Module):
+    """A dense feed-forward network. With `gate`, its result is scaled by a sigmoid of the token."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_size: int,
+        *,
+        activation: str | ClampedSwiGLU,
+        bias: bool,
+        gate: bool,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.activation = activation
+        pre_size = resolve_activation(activation).parts * ffn_size
+        self.gate_up_proj = nn.Linear(hidden_size, pre_size, bias, device, dtype)
+        self.down_proj = nn.Linear(ffn_size, hidden_size, bias, device, dtype)
+        self.gate = nn.Linear(hidden_size, 1, False, device, dtype) if gate else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.down_proj(resolve_activation(self.activation)(self.gate_up_proj(x)))
+        return out if self.gate is None else out * self.gate(x).sigmoid()

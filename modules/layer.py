@@ -1,0 +1,118 @@
+"""The whole layer: a router, its experts, and perhaps a shared expert."""
+
+import inspect
+
+import torch
+from torch import Tensor, nn
+
+from moe_kernels import ClampedSwiGLU
+from moe_kernels.checks import check_shapes
+from moe_kernels.modules.experts import GroupedExpertFFN, SharedExpert
+from moe_kernels.modules.ledger import Ledger
+from moe_kernels.modules.router import TopKRouter
+from moe_kernels.modules.routing import NO_EXPERT, Routing, fill_padding, real_tokens, slots_per_expert
+from moe_kernels.modules.settings import check_sizes
+from moe_kernels.permutation import as_matrix
+
+
+class MoELayer(nn.Module):
+    """A mixture of experts that stands wherever an MLP stood.
+
+    Args:
+        activation, low_memory: as in `expert_ffn`.
+        bias: give the experts' projections biases.
+        shared_ffn_size: the width of an expert that every token goes through. Several shared experts are
+            the same as one of their summed width.
+        shared_gate: scale the shared expert's result by a learnt sigmoid gate.
+        router: any module that maps `x` to a `Routing`; by default `TopKRouter` with its defaults.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        activation: str | ClampedSwiGLU = "swiglu",
+        bias: bool = False,
+        shared_ffn_size: int = 0,
+        shared_gate: bool = False,
+        router: nn.Module | None = None,
+        low_memory: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        sizes = {"hidden_size": hidden_size, "num_experts": num_experts, "top_k": top_k}
+        check_sizes(**sizes)
+        check_sizes(shared_ffn_size=shared_ffn_size, least=0)
+        if shared_gate and not shared_ffn_size:
+            raise ValueError("shared_gate needs a shared expert, but shared_ffn_size is 0")
+        if router is None:
+            router = TopKRouter(hidden_size, num_experts, top_k, device=device, dtype=dtype)
+        if not isinstance(router, nn.Module):
+            raise TypeError(f"router must be an nn.Module, got {type(router).__name__}")
+        for name, size in sizes.items():
+            if getattr(router, name, size) != size:
+                raise ValueError(f"router.{name} must be the layer's, {size}, got {getattr(router, name)}")
+        self.hidden_size, self.num_experts, self.top_k = hidden_size, num_experts, top_k
+        common: dict = {"activation": activation, "bias": bias, "device": device, "dtype": dtype}
+        self.router = router
+        self.experts = GroupedExpertFFN(hidden_size, ffn_size, num_experts, low_memory=low_memory, **common)
+        self.shared = (
+            SharedExpert(hidden_size, shared_ffn_size, gate=shared_gate, **common)
+            if shared_ffn_size
+            else None
+        )
+        self.ledger = None if isinstance(router, TopKRouter) else Ledger(num_experts, device)
+
+    def reset_parameters(self) -> None:
+        """Initialise every part, as after `to_empty`."""
+        for module in self.modules():
+            if module is not self and hasattr(module, "reset_parameters"):
+                module.reset_parameters()  # type: ignore[operator]
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, expert_ids: Tensor | None = None) -> Tensor:
+        """A tensor like `x [..., H]`.
+
+        Args:
+            mask: `[...]`, False or 0 for padding, which gives zeros and enters no loss or count.
+            expert_ids: `[..., K]`, ids recorded earlier for the router to replay.
+        """
+        real = real_tokens(x, mask)
+        if self.shared is not None or self.ledger is not None:  # TopKRouter and the experts skip padding
+            x = fill_padding(x, real)
+        routing = self._route(x, mask, expert_ids)
+        if self.ledger is not None:
+            routing = self._enter(self.ledger, routing, real)
+        out = self.mix(x, routing.expert_ids, routing.weights)
+        return out if self.shared is None else fill_padding(out, real)
+
+    def mix(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        """The routed experts' result plus the shared expert's."""
+        out = self.experts(x, expert_ids, weights)
+        return out if self.shared is None else out + self.shared(x)
+
+    def _route(self, x: Tensor, mask: Tensor | None, expert_ids: Tensor | None) -> Routing:
+        options = {} if expert_ids is None else {"expert_ids": expert_ids}
+        if mask is not None and (self.ledger is None or _takes_mask(self.router)):
+            options["mask"] = mask
+        routing = self.router(x, **options)
+        if not isinstance(routing, Routing):
+            raise TypeError(f"router must return a Routing, got {type(routing).__name__}")
+        return routing
+
+    def _enter(self, ledger: Ledger, routing: Routing, real: Tensor | None) -> Routing:
+        """Do for another router what `TopKRouter` does for itself."""
+        ids, weights, _, loss = routing
+        check_shapes(expert_ids=(ids, "... K"), weights=(weights, "... K"))
+        ids = fill_padding(ids, real, NO_EXPERT)
+        counts = slots_per_expert(as_matrix(ids), self.num_experts).sum(0)
+        ledger.count(counts, counts)
+        return Routing(ids, weights if loss is None else ledger.enter(weights, loss))
+
+
+def _takes_mask(router: nn.Module) -> bool:
+    parameters = inspect.signature(router.forward).parameters.values()
+    return any(p.name == "mask" or p.kind is p.VAR_KEYWORD for p in parameters)

@@ -1,0 +1,53 @@
+"""What a router returns, and the helpers that every router and layer shares."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_kernels.checks import INDICES, check_dtype, check_shapes
+
+NO_EXPERT = -1
+
+
+class Routing(NamedTuple):
+    """A router's answer for the tokens `[..., H]`.
+
+    Attributes:
+        expert_ids: `[..., K]`. An id outside `[0, E)` means "no expert".
+        weights: `[..., K]`, the factor of each expert's result.
+        logits: `[..., E]`, for losses of your own.
+        loss: a weighted scalar for `MoELayer` to add to `aux_loss`. `TopKRouter` enters its losses itself,
+            so that they count outside a layer too, and leaves this None.
+    """
+
+    expert_ids: Tensor
+    weights: Tensor
+    logits: Tensor | None = None
+    loss: Tensor | None = None
+
+
+def real_tokens(x: Tensor, mask: Tensor | None) -> Tensor | None:
+    """Check a padding mask for `x [..., H]`, and return it as `[..., 1]` bool."""
+    if mask is None:
+        return None
+    check_shapes(x=(x, "... H"), mask=(mask, "..."))
+    check_dtype("mask", mask.dtype, (torch.bool, torch.uint8, *INDICES))
+    return mask.bool()[..., None]
+
+
+def fill_padding(values: Tensor, real: Tensor | None, fill: float = 0) -> Tensor:
+    """Overwrite the masked tokens' values. A product with the mask would let NaN through."""
+    return values if real is None else torch.where(real, values, fill)
+
+
+def is_routed(expert_ids: Tensor, num_experts: int) -> Tensor:
+    """Which slots name an expert."""
+    return (expert_ids >= 0) & (expert_ids < num_experts)
+
+
+def slots_per_expert(expert_ids: Tensor, num_experts: int) -> Tensor:
+    """`[..., E]` int32: how many of each token's slots `[..., K]` name each expert."""
+    columns = expert_ids.clamp(-1, num_experts).long() + 1  # the outer two columns take "no expert"
+    table = expert_ids.new_zeros(*expert_ids.shape[:-1], num_experts + 2, dtype=torch.int32)
+    return table.scatter_add_(-1, columns, table.new_ones(()).expand(columns.shape))[..., 1:-1]
