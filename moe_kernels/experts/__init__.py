@@ -22,6 +22,7 @@ def expert_ffn(
     down_bias: Tensor | None = None,
     interleaved: bool = False,
     low_memory: bool = False,
+    max_rows: int | None = None,
 ) -> Tensor:
     """Run each token through its experts' feed-forward networks, and sum the results by weight.
 
@@ -36,6 +37,8 @@ def expert_ffn(
         down_bias: `[E, H]`.
         interleaved: gate and up rows alternate in `gate_up` and its bias, as in gpt-oss.
         low_memory: work through the rows in slices, and recompute in backward what is otherwise kept.
+        max_rows: a bound on the slots that have an expert, if most have none. Buffers get that many rows in
+            place of T * K, and any slots past it in expert order count as "no expert".
 
     Returns:
         A tensor like `x`.
@@ -59,6 +62,8 @@ def expert_ffn(
     check_dtype("expert_ids", expert_ids.dtype, INDICES)
     check_dtype("weights", weights.dtype, FLOATS)
     check_row_count("expert_ids", expert_ids.numel())
+    if max_rows is not None and max_rows < 0:
+        raise ValueError(f"max_rows must not be negative, got {max_rows}")
     x, *parameters = matmul_operands(
         x=x, gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias
     )
@@ -70,6 +75,7 @@ def expert_ffn(
         as_matrix(weights),
         *parameters,
         as_matrix(expert_ids),
+        expert_ids.numel() if max_rows is None else torch.sym_min(max_rows, expert_ids.numel()),
         *to_op_arguments(act),
         trains and not low_memory,
         low_memory,

@@ -33,6 +33,7 @@ def forward_op(
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
     expert_ids: Tensor,
+    rows: int,
     function: str,
     settings: Sequence[float],
     keep_pre: bool,
@@ -45,6 +46,8 @@ def forward_op(
         Inputs(x, weights, gate_up, down, gate_up_bias, down_bias),
         kernels.plan(expert_ids, len(down)),
     )
+    if rows < len(plan.order):
+        plan = plan._replace(order=plan.order[:rows], tokens=plan.tokens[:rows])
     if low_memory:
         out, pre = sliced.forward(kernels, inputs, activation, plan), None
     else:
@@ -54,9 +57,10 @@ def forward_op(
 
 @forward_op.register_fake
 def _(x: Tensor, weights: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    *_, expert_ids, _, _, keep_pre, _, _ = rest
-    pre = x.new_empty(expert_ids.numel() if keep_pre else 0, gate_up.shape[1])
-    return x.new_empty(x.shape), pre, *fake_plan(expert_ids, gate_up.shape[0])
+    *_, expert_ids, rows, _, _, keep_pre, _, _ = rest
+    pre = x.new_empty(rows if keep_pre else 0, gate_up.shape[1])
+    order, tokens, inverse, group_ends = fake_plan(expert_ids, gate_up.shape[0])
+    return x.new_empty(x.shape), pre, order.new_empty(rows), tokens.new_empty(rows), inverse, group_ends
 
 
 def _asked(stage: str, needs: Sequence[bool]) -> list[str]:
@@ -107,7 +111,7 @@ def _(
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
-    function, settings, _, ctx.low_memory, backend = inputs[7:]
+    function, settings, _, ctx.low_memory, backend = inputs[8:]
     ctx.rest = function, settings, backend
     ctx.save_for_backward(*inputs[:6], *output[1:])
     ctx.mark_non_differentiable(output[1])
@@ -116,7 +120,7 @@ def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
 
 def _backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple:
     if d_out is None:
-        return (None,) * 12
+        return (None,) * 13
     saved, needs = ctx.saved_tensors, ctx.needs_input_grad[:6]
     pre, rest = saved[6], (saved[:6], saved[7:], needs, *ctx.rest)
     del saved
@@ -129,7 +133,7 @@ def _backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple:
         grads = dict(zip(_asked("down", needs), found, strict=True))
         if wanted := _asked("up", needs):
             grads.update(zip(wanted, backward_op("up", d_pre, None, *rest), strict=True))
-    return *(grads.get(name) for name in Inputs._fields), *[None] * 6
+    return *(grads.get(name) for name in Inputs._fields), *[None] * 7
 
 
 forward_op.register_autograd(_backward, setup_context=_save)

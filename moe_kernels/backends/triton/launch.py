@@ -16,6 +16,23 @@ _SHORT_PATH = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"], ["3"
 _compiled: dict[tuple, Any] = {}
 
 
+def _mend_interpreter() -> None:
+    """Triton 3.6 reads a loop bound with `int(array)`, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_with_index
+
+
+if INTERPRETED and triton.__version__.startswith("3.6."):
+    _mend_interpreter()
+
+
 class Card(NamedTuple):
     """What the tile rules need to know of a device."""
 
@@ -66,7 +83,7 @@ def _specialisation(arguments: tuple) -> tuple:
 def launch(
     kernel: Any, device: torch.device, programs: int, arguments: tuple, constants: tuple = (), **options: Any
 ) -> None:
-    """Run `programs` programs of `kernel(*arguments, *constants)`. `constants` are its constexpr parameters."""
+    """Run that many programs of `kernel(*arguments, *constants)`; the constants are its constexprs."""
     if programs > 0:
         _run(kernel, device.index, programs, arguments, constants, options)
 

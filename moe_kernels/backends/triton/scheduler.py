@@ -1,0 +1,112 @@
+"""The tile scheduler of every grouped matmul, Triton or Gluon: tile number -> place in the result.
+
+Tiles run down a band of row tiles and then across, so that those in flight share their operands in L2.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_kernels.backends.triton.launch import cdiv, launch
+
+TILE_ROWS = 128
+_ROWS = tl.constexpr(TILE_ROWS)
+_BAND = tl.constexpr(16)
+_ENTRY = tl.constexpr(8)  # integers in a row of the table
+
+
+class Schedule(NamedTuple):
+    """The Triton back ends' `Groups`.
+
+    `table[0]` holds the number of row tiles, and a ticket counter that every kernel leaves at 0.
+    `table[1 + i]` holds, for row tile i: its group, its band's first tile, tile count and first row, and the
+    group's end. Rows past the last group, if they are to be zeros, make a group numbered G.
+    """
+
+    bounds: Tensor  # [G + 1]: group g has rows bounds[g] to bounds[g + 1]
+    table: Tensor
+    rows: int
+
+    @property
+    def most_row_tiles(self) -> int:
+        """A bound on the number of row tiles, known without the device."""
+        return self.table.shape[0] - 1
+
+
+def make_schedule(group_ends: Tensor, rows: int, zero_rest: bool = False) -> Schedule:
+    """See `Backend.groups`."""
+    groups = group_ends.shape[0]
+    bounds = group_ends.new_empty(groups + 1, dtype=torch.int32)
+    table = bounds.new_empty(1 + min(cdiv(rows, TILE_ROWS) + groups, rows), 8)
+    arguments = group_ends, group_ends.stride(0), bounds, table, rows, rows if zero_rest else 0
+    launch(_schedule_kernel, bounds.device, groups + 1, arguments, (256,), num_warps=1)
+    return Schedule(bounds, table, rows)
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def _read_ends(
+    group_ends: tl.tensor, stride: tl.tensor, i: tl.tensor, below: tl.tensor, rows: tl.tensor
+) -> tl.tensor:
+    ends = tl.load(group_ends + i.to(tl.int64) * stride, (i >= 0) & (i < below), 0)
+    return tl.minimum(tl.maximum(ends, 0), rows).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["stride", "rows", "rest_end"], do_not_specialize_on_alignment=["group_ends"])
+def _schedule_kernel(
+    group_ends: tl.tensor,
+    stride: tl.tensor,
+    bounds: tl.tensor,
+    table: tl.tensor,
+    rows: tl.tensor,
+    rest_end: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Program g adds up the groups before g, then writes g's entries."""
+    group, groups = tl.program_id(0), tl.num_programs(0) - 1
+    start, first_tile = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+    for base in range(0, group, BLOCK):
+        i = base + tl.arange(0, BLOCK)
+        starts = tl.maximum(
+            tl.associative_scan(_read_ends(group_ends, stride, i - 1, group, rows), 0, _larger), start
+        )
+        ends = tl.maximum(starts, _read_ends(group_ends, stride, i, group, rows))
+        first_tile += tl.sum((ends - starts + _ROWS - 1) // _ROWS)
+        start = tl.max(ends)
+    end = tl.where(group < groups, _read_ends(group_ends, stride, group, groups, rows), rest_end)
+    end = tl.maximum(start, end)
+    count = (end - start + _ROWS - 1) // _ROWS
+    for base in range(0, count, 32):
+        i = base + tl.arange(0, 32)
+        band = i // _BAND * _BAND
+        entry = group, first_tile + band, tl.minimum(count - band, _BAND), start + band * _ROWS, end
+        for field in tl.static_range(5):
+            tl.store(table + (1 + first_tile + i) * _ENTRY + field, entry[field], i < count)
+    tl.store(bounds + group, start)
+    if group == groups:
+        tl.store(table, first_tile + count)
+        tl.store(table + 1, 0)
+
+
+@triton.jit
+def slice_m_tile(table: tl.tensor, tile: tl.tensor, column_tiles: tl.tensor) -> tuple:
+    """Tile number -> its group, its first row, the group's end, and which of the column tiles it is."""
+    entry = table + (1 + tile // column_tiles) * _ENTRY
+    within, count = tile - tl.load(entry + 1) * column_tiles, tl.load(entry + 2)
+    return tl.load(entry), tl.load(entry + 3) + within % count * _ROWS, tl.load(entry + 4), within // count
+
+
+@triton.jit
+def slice_k_tile(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor) -> tuple:
+    """Tile number -> its group, and which of that group's row tiles and column tiles it is."""
+    within = tile % (row_tiles * column_tiles)
+    first = within // (_BAND * column_tiles) * _BAND
+    within, count = within - first * column_tiles, tl.minimum(row_tiles - first, _BAND)
+    return tile // (row_tiles * column_tiles), first + within % count, within // count

@@ -1,0 +1,97 @@
+"""The portable slice-M matmul: one tile a program, any strides, and an epilogue passed in."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe_kernels.backends.activation import Activation
+from moe_kernels.backends.triton.launch import cdiv, launch
+from moe_kernels.backends.triton.numerics import multiply_add
+from moe_kernels.backends.triton.scheduler import TILE_ROWS, Schedule, slice_m_tile
+from moe_kernels.backends.triton.tiles import Tiles
+from moe_kernels.backends.triton.views import addresses, load_tile, of_group, view
+
+_ROWS = tl.constexpr(TILE_ROWS)
+
+
+def launch_slice_m(
+    a: Tensor,
+    b: Tensor,
+    schedule: Schedule,
+    tiles: Tiles,
+    epilogue: Any,
+    outputs: tuple,
+    *,
+    tokens: Tensor | None,
+    bias: Tensor | None = None,
+    activation: Activation | None = None,
+    paired: bool = False,
+) -> None:
+    """Call `epilogue(product, rows, live rows, column tile, width, outputs, activation)` for every tile.
+
+    Args:
+        paired: a tile's left half comes from the left half of `b`'s columns, and its right from the right.
+    """
+    groups, depth, width = b.shape
+    programs = schedule.most_row_tiles * cdiv(width, tiles.columns)
+    arguments = view(a), view(b), view(bias), tokens, schedule.table, outputs, groups, depth, width
+    constants = epilogue, activation, paired, tiles.columns, tiles.depth, tiles.precision
+    launch(
+        _slice_m_kernel,
+        a.device,
+        programs,
+        arguments,
+        constants,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+
+
+@triton.jit(do_not_specialize=["groups"], do_not_specialize_on_alignment=["tokens"])
+def _slice_m_kernel(
+    a: tuple,
+    b: tuple,
+    bias: tuple,
+    tokens: tl.tensor,
+    table: tl.tensor,
+    outputs: tuple,
+    groups: tl.tensor,
+    depth: tl.tensor,
+    width: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    ACT: tl.constexpr,
+    PAIRED: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    column_tiles = (width + COLUMNS - 1) // COLUMNS
+    if tl.program_id(0) >= tl.load(table) * column_tiles:
+        return
+    group, first_row, end, n = slice_m_tile(table, tl.program_id(0), column_tiles)
+    rows, lane, ks = first_row + tl.arange(0, _ROWS), tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
+    if PAIRED:
+        columns = n * (COLUMNS // 2) + lane % (COLUMNS // 2)
+        inside = columns < width // 2
+        columns += lane // (COLUMNS // 2) * (width // 2)
+    else:
+        columns = n * COLUMNS + lane
+        inside = columns < width
+    # The rows past the last group load nothing, and so come out as zeros.
+    live, inside = (rows < end) & (group < groups), inside & (group < groups)
+    sources = rows if tokens is None else tl.load(tokens + rows, live, 0)
+
+    left, right = addresses(a, sources, ks), addresses(of_group(b, group), ks, columns)
+    total = tl.zeros([_ROWS, COLUMNS], tl.float32)
+    for step in range(tl.maximum((depth + DEPTH - 1) // DEPTH, 1)):  # a path round the loop serialises wgmma
+        k = step * DEPTH
+        deep = ks < depth - k
+        x = tl.load(left + tl.cast(k, tl.int64) * a[2], live[:, None] & deep[None, :], 0.0)
+        y = tl.load(right + tl.cast(k, tl.int64) * b[2], deep[:, None] & inside[None, :], 0.0)
+        total = multiply_add(x, y, total, PRECISION)
+
+    if bias is not None:
+        total += load_tile(bias, group + tl.arange(0, 1), columns, inside[None, :]).to(tl.float32)
+    EPILOGUE(total, rows, rows < end, n, width, outputs, ACT)
