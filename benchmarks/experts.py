@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.measure import OURS, TOLERANCE, Case, Work
+from benchmarks.measure import OURS, TOLERANCE, Case, Forward, Work
 from benchmarks.peers import Experts, float32_loop, installed_peers
 from benchmarks.shapes import Shape
 from benchmarks.timing import Run, best_device
 from moe_kernels import expert_ffn
+from moe_kernels.modules import MoELayer
 
 LOW_MEMORY = f"{OURS}-low-memory"
 SWEEP_FACTORS = (1, 2, 5, 10)
@@ -64,8 +65,8 @@ def _dense_bound(shape: Shape) -> Run:
 
 def _work(
     shape: Shape,
-    ours: dict[str, Callable[[], Tensor]],
-    wrap: Callable[[Experts], Callable[[], Tensor]],
+    ours: dict[str, Forward],
+    wrap: Callable[[Experts], Forward],
     leaves: list[Tensor],
 ) -> Work:
     for leaf in leaves:
@@ -82,7 +83,7 @@ def _work(
 
 
 def _experts(shape: Shape) -> Work:
-    def wrap(experts: Experts, **options: Any) -> Callable[[], Tensor]:
+    def wrap(experts: Experts, **options: Any) -> Forward:
         options |= {"activation": shape.activation, **biases}
         return lambda: experts(x, gate_up, down, expert_ids, weights, **options)
 
@@ -97,9 +98,11 @@ def _experts(shape: Shape) -> Work:
 
 
 def _layer(shape: Shape) -> Work:
-    from moe_kernels.modules import MoELayer
+    def ours(low_memory: bool) -> Tensor:
+        layer.experts.low_memory = low_memory
+        return layer(x)
 
-    def wrap(experts: Experts) -> Callable[[], Tensor]:
+    def wrap(experts: Experts) -> Forward:
         def forward() -> Tensor:
             scores = F.linear(x.float(), layer.router.weight.float()).softmax(-1)
             expert_ids = (scores + layer.router.selection_bias).topk(shape.top_k).indices
@@ -114,7 +117,7 @@ def _layer(shape: Shape) -> Work:
     ).train(shape.backward)
     layer.router.selection_bias.normal_().mul_(shape.skew / shape.experts)
     x = randn(shape, shape.tokens, shape.hidden)
-    gate_up, down = layer.experts.gate_up_proj, layer.experts.down_proj
-    names = ("gate_up", "down") if shape.bias else ()
-    biases = {f"{name}_bias": getattr(layer.experts, f"{name}_proj_bias") for name in names}
-    return _work(shape, {OURS: partial(layer, x)}, wrap, [x, *layer.parameters()])
+    gate_up, down, gate_up_bias, down_bias = layer.experts.tensors()
+    biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias} if shape.bias else {}
+    contenders: dict[str, Forward] = {OURS: partial(ours, False), LOW_MEMORY: partial(ours, True)}
+    return _work(shape, contenders, wrap, [x, *layer.parameters()])

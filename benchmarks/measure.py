@@ -78,7 +78,7 @@ def relative_error(got: Tensor, want: Tensor) -> float:
     """The error's norm over that of `want`; infinite for NaN, another shape, or unequal integers."""
     if got.shape != want.shape:
         return math.inf
-    if torch.equal(got, want.to(got.dtype)):
+    if torch.equal(got, want):
         return 0.0
     if not want.is_floating_point():
         return math.inf

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.measure import Forward
 from moe_kernels import ClampedSwiGLU
 
 Experts = Callable[..., Tensor]  # takes the arguments of `expert_ffn`
@@ -100,7 +101,7 @@ def sonic_experts(
     )[0]
 
 
-def installed_peers(wrap: Callable[[Experts], Callable[[], Tensor]]) -> dict[str, Callable[[], Tensor]]:
+def installed_peers(wrap: Callable[[Experts], Forward]) -> dict[str, Forward]:
     """The peers by name. `wrap` gives each its arguments, and whatever else it does is compiled with it."""
     torch.compiler.reset()  # or the shapes before this one would use up the recompile limit
     peers = {
