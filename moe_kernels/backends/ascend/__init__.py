@@ -1,0 +1,128 @@
+"""Ascend NPUs, on torch_npu's operators. docs/ascend.md lists each call and the contract it keeps."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from moe_kernels.backends.activation import Activation
+from moe_kernels.backends.ascend import activations, matmuls
+from moe_kernels.backends.ascend.layout import row_major
+from moe_kernels.backends.ascend.nz import cast_frozen_experts_to_nz
+from moe_kernels.backends.protocol import Groups
+from moe_kernels.backends.reference import ReferenceBackend
+
+__all__ = ["cast_frozen_experts_to_nz"]
+
+EXACT_BITS = 24  # float32 holds every integer of this many bits
+MAX_TOP_K = 512  # of npu_moe_token_unpermute
+
+
+def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why this back end cannot compute in `dtype` on `device`, or None if it can."""
+    if device.type != "npu":  # torch knows that device only once it has loaded torch_npu
+        return "the Ascend operators need npu tensors"
+    return "the Ascend operators do not compute in float64" if dtype == torch.float64 else None
+
+
+def _matmul_rows(a: Tensor, tokens: Tensor | None) -> Tensor:
+    """`a[tokens]`. No matmul reads a row past the last group, so no pass is spent on zeroing those."""
+    return a if tokens is None else a.index_select(0, tokens.clamp(min=0))
+
+
+class AscendBackend(ReferenceBackend):
+    """See `Backend` for what each method computes. The plan, top-k and gather are plain torch operators."""
+
+    def sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
+        if keys.shape[1] == 1:  # the vendor's sort refuses this in bfloat16
+            return keys.new_empty(keys.shape).copy_(keys), keys.new_zeros(keys.shape, dtype=torch.int64)
+        if keys.is_floating_point() or (key_bits or 8 * keys.itemsize) > EXACT_BITS:
+            return super().sort(row_major(keys), descending, key_bits)
+        # Integers would be sorted on the slow AI CPU.
+        values, indices = super().sort(row_major(keys).float(), descending, None)
+        return values.to(keys.dtype), indices
+
+    def cat(self, tensors: Sequence[Tensor], dim: int, out: Tensor) -> None:
+        if out.numel():
+            torch.cat([tensor.to(out.dtype) for tensor in tensors], dim, out=out)
+
+    def combine(
+        self, rows: Tensor, inverse: Tensor, weights: Tensor | None, add_to: Tensor | None = None
+    ) -> Tensor:
+        if rows.numel() == 0 or inverse.numel() == 0 or inverse.shape[1] > MAX_TOP_K:
+            return super().combine(rows, inverse, weights, add_to)
+        # The operator would follow a negative index, but it reads no row whose factor is zero.
+        index = inverse.clamp(0, len(rows) - 1)
+        inside = index == inverse
+        factors = inside.float() if weights is None else torch.where(inside, weights.float(), 0)
+        total = torch.ops.npu.npu_moe_token_unpermute(
+            row_major(rows if add_to is None else rows.float()),  # the sum comes out in the rows' dtype
+            row_major(index.int().flatten()),
+            row_major(factors),
+        )
+        return total if add_to is None else add_to.add_(total)
+
+    def groups(self, group_ends: Tensor, rows: int, zero_rest: bool = False) -> Groups:
+        return group_ends.long().clamp(0, rows).cummax(0).values, zero_rest
+
+    def slice_m(
+        self,
+        a: Tensor,
+        b: Tensor,
+        groups: Groups,
+        *,
+        tokens: Tensor | None = None,
+        bias: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        ends, zero_rest = groups
+        out = matmuls.slice_m(_matmul_rows(a, tokens), b, ends, bias, out_dtype or a.dtype)
+        return out.masked_fill_(matmuls.rows_from(ends[-1], out), 0) if zero_rest and len(ends) else out
+
+    def slice_k(
+        self,
+        a: Tensor,
+        b: Tensor,
+        groups: Groups,
+        out: Tensor,
+        *,
+        tokens: Tensor | None = None,
+        add: Tensor | None = None,
+    ) -> None:
+        a = _matmul_rows(a, tokens)
+        if out.stride(2) != 1:  # the transposed product goes into a transposed `out` by a straight copy
+            a, b, out = b, a, out.mT
+        product = matmuls.slice_k(a, b, groups[0], out.dtype)
+        if add is None:
+            out.copy_(product)
+        else:
+            out.masked_fill_(~add[:, None, None], 0).add_(product)
+
+    def up(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        groups: Groups,
+        activation: Activation,
+        *,
+        tokens: Tensor,
+        bias: Tensor | None,
+        keep_pre: bool,
+    ) -> tuple[Tensor | None, Tensor]:
+        pre = self.slice_m(x, weight, groups, tokens=tokens, bias=bias)
+        return pre if keep_pre else None, activations.forward(activation, pre)
+
+    def d_act(
+        self,
+        d_out: Tensor,
+        weight: Tensor,
+        groups: Groups,
+        activation: Activation,
+        *,
+        tokens: Tensor,
+        pre: Tensor,
+        scale: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        d = self.slice_m(d_out, weight, groups, tokens=tokens).float()
+        act, scale = activations.forward(activation, pre), scale.float()[:, None]
+        return activations.backward(activation, scale * d, pre), (scale * act).to(pre.dtype), (d * act).sum(1)

@@ -1,0 +1,37 @@
+"""Let CPU tensors stand for NPU ones. Usage: `pytest -p tests.ascend.plugin --backend ascend`."""
+
+import inspect
+from functools import wraps
+
+import pytest
+import torch
+import torch_npu
+
+from moe_kernels.backends import ascend
+from tests.ascend import models
+from tests.ascend.rules import NpuRules
+
+
+def under_npu_rules(kernel):
+    @wraps(kernel)
+    def run(*args, **kwargs):
+        with NpuRules():
+            return kernel(*args, **kwargs)
+
+    return run
+
+
+def pytest_configure(config):
+    patch, obstacle = pytest.MonkeyPatch(), ascend.obstacle
+    config.add_cleanup(patch.undo)
+    patch.setattr(ascend, "obstacle", lambda device, dtype: obstacle(torch.device("npu"), dtype))
+    patch.setattr(torch_npu._C, "_tensor_construct_from_storage", models.tiled_tensor)
+    for name, kernel in inspect.getmembers(ascend.AscendBackend, inspect.isfunction):
+        patch.setattr(ascend.AscendBackend, name, under_npu_rules(kernel))
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keep the tests that reach the back end, and those of this folder."""
+    kept = [item for item in items if "backend" in item.fixturenames or item.path.parent.name == "ascend"]
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = kept

@@ -1,0 +1,88 @@
+"""The code above the back ends suits an NPU: it names no other device, and uses operators that an NPU has."""
+
+import copy
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from moe_kernels import use_backend
+from moe_kernels.activations import resolve_activation
+from moe_kernels.backends import get_backend
+from moe_kernels.modules import MoELayer, TokenPermuter, TopKRouter, aux_loss, update_balance
+from tests.oracle import assert_close
+
+ROOT = Path(__file__).parents[2]
+
+ROUTERS = [
+    {"z_loss": 0.01, "sequence_balance_loss": 0.01, "global_balance_loss": 0.01, "bias": True},
+    {"score": "sigmoid", "num_groups": 2, "bias_step": 0.01},
+    {"score": "sqrt_softplus", "capacity_factor": 0.8},
+    {"capacity_factor": 0.8, "drop": "weight", "normalize": False},
+    {"selection": "sinkhorn", "jitter": 0.1},
+    {"selection": "expert_choice"},
+    {"round_to": 4},
+]
+
+
+@pytest.mark.parametrize("folder", ["modules", "recipes", "benchmarks"])
+def test_no_source_names_cuda(folder):
+    sources = [path for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".toml")]
+    assert sources
+    found = [
+        f"{path.relative_to(ROOT)}:{number}"
+        for path in sources
+        for number, line in enumerate(path.read_text().splitlines(), 1)
+        if re.search("cuda|nccl", line)
+    ]
+    assert not found
+
+
+def train_step(layer, x, mask):
+    torch.manual_seed(1)
+    x = x.clone().requires_grad_()
+    out = layer(x, mask)
+    (out.square().sum() + aux_loss(layer)).backward()
+    update_balance(layer)
+    return out, x.grad, *(parameter.grad for parameter in layer.parameters()), layer.router.selection_bias
+
+
+@pytest.mark.parametrize("options", ROUTERS, ids=lambda options: "-".join(options))
+def test_the_layer_equals_the_reference_and_never_waits(ascend, npu_rules, options):
+    router = TopKRouter(16, 8, 2, **options)
+    layer = MoELayer(16, 8, 8, 2, router=router, bias=True, shared_ffn_size=8, shared_gate=True)
+    x, mask = torch.randn(2, 12, 16), torch.rand(2, 12) < 0.8
+    with use_backend("reference"):
+        wanted = train_step(copy.deepcopy(layer), x, mask)
+    with npu_rules():
+        results = train_step(layer, x, mask)
+    for got, want in zip(results, wanted, strict=True):
+        assert_close(got, want)
+
+
+def test_the_unfused_parts_equal_the_fused_step_and_never_wait(ascend, npu_rules):
+    layer, permuter, x = MoELayer(16, 8, 4, 2, bias=True), TokenPermuter(4), torch.randn(12, 16)
+    with npu_rules():
+        ids, weights = layer.router(x)[:2]
+        rows, plan = permuter(x, ids)
+        rows = layer.experts.on_sorted(rows, plan.group_ends)
+        outs = permuter.unpermute(rows, plan, weights), layer.experts(x, ids, weights)
+        grads = [torch.autograd.grad(out.sum(), [*layer.parameters()], retain_graph=True) for out in outs]
+    for got, want in [outs, *zip(*grads, strict=True)]:
+        assert_close(got, want)
+
+
+@pytest.mark.parametrize("experts", [4, 1030])
+def test_the_kernels_read_nothing_on_the_host(npu_rules, experts):
+    """Meta tensors hold no values, so this also rules out `tolist()`, which no dispatch mode sees."""
+    kernels, swiglu = get_backend("ascend", torch.device("meta")), resolve_activation("swiglu")
+    with torch.device("meta"):
+        x, weight, ids = torch.empty(6, 8), torch.empty(experts, 8, 16), torch.empty(6, 2, dtype=torch.int64)
+        add = torch.empty(experts, dtype=torch.bool)
+    _, tokens, inverse, ends = kernels.plan(ids, experts)
+    groups = kernels.groups(ends, 12, zero_rest=True)
+    pre, act = kernels.up(x, weight, groups, swiglu, tokens=tokens, bias=weight[:, 0], keep_pre=True)
+    d_pre, *_ = kernels.d_act(x, weight[:, :, :8], groups, swiglu, tokens=tokens, pre=pre, scale=act[:, 0])
+    kernels.slice_k(x, d_pre, groups, weight, tokens=tokens, add=add)
+    assert d_pre.shape == (12, 16) and kernels.combine(act, inverse, x[:, :2]).shape == x.shape
