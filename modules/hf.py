@@ -1,0 +1,95 @@
+"""`experts_implementation="moe_kernels"` for transformers, through its own experts interface."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_kernels import expert_ffn
+from moe_kernels.backends import warn_once
+from moe_kernels.modules.unfused import Projection, unfused_ffn
+
+try:
+    from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
+except ImportError as error:
+    raise ImportError(
+        "moe_kernels.modules.hf needs transformers: pip install 'moe-training-kernels[transformers]'"
+    ) from error
+
+from moe_kernels.modules.hf_gates import fused_activation
+
+__all__ = ["register"]
+
+NAME = "moe_kernels"
+
+_KNOWN_OPTIONS = (
+    "experts_class",
+    "experts_interface",
+    "is_concatenated",
+    "is_transposed",
+    "has_bias",
+    "has_gate",
+    "has_post_expert_norm",
+)
+# What a later transformers lets an experts class declare, with the defaults. Ignoring one would be silent.
+_UNKNOWN_OPTIONS = {
+    name: option.default
+    for name, option in inspect.signature(use_experts_implementation).parameters.items()
+    if name not in _KNOWN_OPTIONS
+}
+
+
+def register() -> None:
+    """Let transformers take `experts_implementation="moe_kernels"`. Calling it again changes nothing."""
+    ExpertsInterface.register(NAME, experts_forward)
+
+
+def projections(experts: Any) -> tuple[Projection, Projection]:
+    """The module's two linear maps as views. They are read anew at each call: PEFT and FSDP swap them."""
+
+    def read(name: str, adapter: str) -> Projection:
+        weight = getattr(experts, name)
+        return Projection(
+            weight.mT if experts.is_transposed else weight,
+            getattr(experts, f"{name}_bias") if experts.has_bias else None,
+            getattr(experts, adapter, None),
+        )
+
+    return read("gate_up_proj" if experts.has_gate else "up_proj", "lora_up"), read("down_proj", "lora_down")
+
+
+def experts_forward(
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """Stands in for the `forward` of a transformers experts module, whose argument names it keeps."""
+    for name, default in _UNKNOWN_OPTIONS.items():
+        if getattr(experts, name, default) != default:
+            raise ValueError(
+                f"{type(experts).__name__} sets {name}, which moe_kernels does not know: "
+                "use another experts_implementation"
+            )
+    up, down = projections(experts)
+    x = hidden_states
+    if x.is_meta or not torch.is_autocast_enabled(x.device.type):
+        x = x.to(up.weight.dtype)  # as transformers' grouped_mm does: some models keep float32 norms
+    post_norm = experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None
+    fused = fused_activation(experts)
+    if fused is not None and post_norm is None and up.adapter is None:
+        out = expert_ffn(
+            x,
+            up.weight,
+            down.weight,
+            top_k_index,
+            top_k_weights,
+            activation=fused[0],
+            interleaved=fused[1],
+            gate_up_bias=up.bias,
+            down_bias=down.bias,
+        )
+    else:
+        if up.adapter is None and not torch.compiler.is_compiling():
+            warn_once(f"{type(experts).__name__} runs unfused: no fused kernel matches its gate or norm")
+        activation = experts._apply_gate if experts.has_gate else experts.act_fn
+        out = unfused_ffn(x, top_k_index, top_k_weights, up, activation, down, post_norm)
+    return out.to(hidden_states.dtype)
