@@ -4,6 +4,7 @@ from moe_kernels.modules.balance import RoutingStatistics, routing_statistics, u
 from moe_kernels.modules.experts import GroupedExpertFFN
 from moe_kernels.modules.layer import MoELayer
 from moe_kernels.modules.ledger import aux_loss
+from moe_kernels.modules.parallel import clip_grad_norm_, expert_parallel
 from moe_kernels.modules.permuter import TokenPermuter
 from moe_kernels.modules.router import TopKRouter
 from moe_kernels.modules.routing import Routing
@@ -16,6 +17,8 @@ __all__ = [
     "TokenPermuter",
     "TopKRouter",
     "aux_loss",
+    "clip_grad_norm_",
+    "expert_parallel",
     "routing_statistics",
     "update_balance",
 ]
