@@ -1,0 +1,77 @@
+"""The file of adapters: plain tensors and numbers from `torch.save`, read without running any code.
+
+{"format": "moe_kernels.lora", "version": 1, "adapters": {name: {"a": ..., "b": ..., "alpha": ...}}}
+"""
+
+import os
+import pickle
+import uuid
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_kernels.checks import FLOATS, check_dtype, check_shapes
+from moe_kernels.modules.lora_adapter import Adapter
+from moe_kernels.modules.settings import check_factors, check_sizes
+
+FORMAT, VERSION = "moe_kernels.lora", 1
+
+
+class Stored(NamedTuple):
+    """One adapter as the file holds it."""
+
+    a: Tensor  # [E, rank, in]
+    b: Tensor  # [E, out, rank]
+    alpha: float
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a `DTensor`, a class that some builds of PyTorch lack."""
+    return hasattr(tensor, "full_tensor")
+
+
+def write(adapters: dict[str, Adapter], path: str | os.PathLike) -> None:
+    """Replace the file in one step, so that a failed write leaves the last one whole."""
+
+    def whole(tensor: Any) -> Tensor:
+        tensor = tensor.detach()
+        return (tensor.full_tensor() if is_sharded(tensor) else tensor).to("cpu", copy=True)
+
+    entries = {name: Stored(whole(m.a), whole(m.b), m.alpha)._asdict() for name, m in adapters.items()}
+    if any(is_sharded(m.a) for m in adapters.values()) and torch.distributed.get_rank() != 0:
+        return
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        torch.save({"format": FORMAT, "version": VERSION, "adapters": entries}, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike) -> dict[str, Stored]:
+    """The file's adapters by name, checked."""
+    with open(path, "rb") as file:
+        try:
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError, ValueError) as error:
+            raise ValueError(f"{path} is damaged, or was not written by lora.save") from error
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise ValueError(f"{path} was not written by lora.save")
+    if content.get("version") != VERSION:
+        raise ValueError(f"{path} has format version {content.get('version')}; this release reads {VERSION}")
+    try:
+        return {name: _checked(**entry) for name, entry in content["adapters"].items()}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+
+
+def _checked(a: Tensor, b: Tensor, alpha: float) -> Stored:
+    check_shapes(a=(a, "E R K"), b=(b, "E N R"))
+    check_dtype("a", a.dtype, FLOATS)
+    check_sizes(rank=a.shape[1])
+    check_factors(alpha=alpha, positive=True)
+    return Stored(a, b, alpha)
