@@ -1,5 +1,6 @@
 """What the counts are for: the loss-free bias step, and statistics for logging."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from moe_kernels.modules.ledger import Ledger
 from moe_kernels.modules.router import TopKRouter
+from moe_kernels.modules.settings import check_model
 
 
 class RoutingStatistics(NamedTuple):
@@ -27,9 +29,9 @@ class RoutingStatistics(NamedTuple):
 
 
 def _sum_over_ranks(counts: list[Tensor], group: "dist.ProcessGroup | None") -> list[Tensor]:
-    """All layers' counts in one collective."""
-    if not counts:
-        return []
+    """All layers' counts in one collective, or without a group as they are."""
+    if group is None or not counts:
+        return counts
     joined = torch.cat([part.flatten().to(counts[0].device) for part in counts])
     dist.all_reduce(joined, group=group)
     totals = joined.split([part.numel() for part in counts])
@@ -38,26 +40,33 @@ def _sum_over_ranks(counts: list[Tensor], group: "dist.ProcessGroup | None") -> 
 
 @torch.no_grad()
 def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> None:
-    """End an optimizer step: move each selection bias by its router's `bias_step`, towards an even load.
+    """End an optimizer step: move each selection bias towards an even load, and start a new global batch.
 
-    The method is DeepSeek's loss-free balancing (arXiv 2408.15664). The global batch ends here too.
+    The default rule is DeepSeek's loss-free balancing (arXiv 2408.15664).
 
     Args:
         group: the ranks whose counts are summed, which must all make this call. By default the router's
             `process_group`, or else all ranks.
     """
+    check_model(model)
     routers = [module for module in model.modules() if isinstance(module, TopKRouter)]
-    moving = [router for router in routers if router.bias_step]
-    groups = [group or router.process_group for router in moving]
-    for ranks in dict.fromkeys(groups):
-        members = [router for router, its in zip(moving, groups, strict=True) if its is ranks]
-        counts = [router.ledger.counts[0].to(router.selection_bias.device) for router in members]
-        if ranks is not None:
-            counts = _sum_over_ranks(counts, ranks)
-        for router, chosen in zip(members, counts, strict=True):
-            router.selection_bias.add_((chosen.sum() - len(chosen) * chosen).sign(), alpha=router.bias_step)
+    alike = defaultdict(list)  # routers that can share one collective
+    for router in routers:
+        router.ledger.follow(router.selection_bias.device)
+        if router.bias_step:
+            alike[router.process_group if group is None else group, router.bias_rule].append(router)
+    for (ranks, rule), members in alike.items():
+        sums = [router.ledger.counts[0] if rule == "sign" else router.ledger.targets for router in members]
+        for router, total in zip(members, _sum_over_ranks(sums, ranks), strict=True):
+            bias = router.selection_bias
+            if rule == "sign":
+                bias.add_((total.sum() - len(total) * total).sign(), alpha=router.bias_step)
+            else:
+                target = total[:-1] / total[-1]
+                bias.lerp_(torch.where(total[-1] > 0, target - target.mean(), bias), router.bias_step)
     for router in routers:
         router.ledger.counts[0].zero_()
+        router.ledger.targets.zero_()
 
 
 def routing_statistics(
@@ -72,13 +81,12 @@ def routing_statistics(
     Returns:
         The statistics by the router's name in `model`, such as "blocks.0.mlp.router".
     """
+    check_model(model)
     ledgers = {}
     for name, module in model.named_modules():
-        if isinstance(ledger := module._modules.get("ledger"), Ledger):
+        if isinstance(ledger := module._modules.get("ledger"), Ledger):  # a layer keeps it for other routers
             ledgers[name if isinstance(module, TopKRouter) else f"{name}.router".lstrip(".")] = ledger
-    counts = [ledger.counts[1:].clone() for ledger in ledgers.values()]
-    if group is not None:
-        counts = _sum_over_ranks(counts, group)
+    counts = _sum_over_ranks([ledger.counts[1:].clone() for ledger in ledgers.values()], group)
     if reset:
         for ledger in ledgers.values():
             ledger.counts[1:].zero_()

@@ -52,12 +52,12 @@ class GroupedExpertFFN(nn.Module):
         return self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias
 
     @torch.no_grad()
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Draw each expert's weights as `nn.Linear` does, and zero the biases."""
         gate_up, down, *biases = self.tensors()
         for weight in (gate_up, down):
             bound = weight.shape[2] ** -0.5
-            nn.init.uniform_(weight, -bound, bound)
+            nn.init.uniform_(weight, -bound, bound, generator)
         for bias in biases:
             if bias is not None:
                 nn.init.zeros_(bias)

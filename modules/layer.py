@@ -1,17 +1,19 @@
 """The whole layer: a router, its experts, and perhaps a shared expert."""
 
 import inspect
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from moe_kernels import ClampedSwiGLU
-from moe_kernels.checks import check_shapes
+from moe_kernels.checks import INDICES, check_dtype, check_shapes
 from moe_kernels.modules.experts import GroupedExpertFFN, SharedExpert
 from moe_kernels.modules.ledger import Ledger
 from moe_kernels.modules.router import TopKRouter
 from moe_kernels.modules.routing import NO_EXPERT, Routing, fill_padding, real_tokens, slots_per_expert
 from moe_kernels.modules.settings import check_sizes
+from moe_kernels.modules.upcycling import DenseWeights
 from moe_kernels.permutation import as_matrix
 
 
@@ -67,6 +69,22 @@ class MoELayer(nn.Module):
         )
         self.ledger = None if isinstance(router, TopKRouter) else Ledger(num_experts, device)
 
+    @classmethod
+    def from_dense(cls, mlp: nn.Module, num_experts: int, top_k: int, **options: Any) -> Self:
+        """Upcycle: a layer whose experts are all copies of `mlp`, and which starts out computing the same.
+
+        Args:
+            mlp: holds `nn.Linear`s named gate_proj, up_proj and down_proj; or two in the order they run,
+                where a gated activation takes the first one's gate columns before its up columns.
+            options: for the constructor. `activation` must be `mlp`'s, and the router's weights must sum to
+                its `scale`. A shared expert starts out adding nothing.
+        """
+        dense = DenseWeights.of(mlp, options.get("activation", "swiglu"))
+        found = {"bias": dense.has_bias, "device": dense.down.device, "dtype": dense.down.dtype}
+        layer = cls(*dense.down.shape, num_experts, top_k, **found | options)  # type: ignore[call-arg]
+        dense.fill(layer)
+        return layer
+
     def reset_parameters(self) -> None:
         """Initialise every part, as after `to_empty`."""
         for module in self.modules():
@@ -85,7 +103,7 @@ class MoELayer(nn.Module):
             x = fill_padding(x, real)
         routing = self._route(x, mask, expert_ids)
         if self.ledger is not None:
-            routing = self._enter(self.ledger, routing, real)
+            routing = self._enter(self.ledger, x, routing, real)
         out = self.mix(x, routing.expert_ids, routing.weights)
         return out if self.shared is None else fill_padding(out, real)
 
@@ -103,14 +121,18 @@ class MoELayer(nn.Module):
             raise TypeError(f"router must return a Routing, got {type(routing).__name__}")
         return routing
 
-    def _enter(self, ledger: Ledger, routing: Routing, real: Tensor | None) -> Routing:
+    def _enter(self, ledger: Ledger, x: Tensor, routing: Routing, real: Tensor | None) -> Routing:
         """Do for another router what `TopKRouter` does for itself."""
         ids, weights, _, loss = routing
-        check_shapes(expert_ids=(ids, "... K"), weights=(weights, "... K"))
+        check_shapes(x=(x, "... H"), expert_ids=(ids, "... K"), weights=(weights, "... K"))
+        check_dtype("expert_ids", ids.dtype, INDICES)
+        if loss is not None and not (isinstance(loss, Tensor) and loss.dim() == 0):
+            raise ValueError(f"the router's loss must be a scalar tensor, got {getattr(loss, 'shape', loss)}")
         ids = fill_padding(ids, real, NO_EXPERT)
         counts = slots_per_expert(as_matrix(ids), self.num_experts).sum(0)
-        ledger.count(counts, counts)
-        return Routing(ids, weights if loss is None else ledger.enter(weights, loss))
+        ledger.follow(ids.device)
+        ledger.add_counts(counts, counts)
+        return Routing(ids, weights if loss is None else ledger.add_loss(weights, loss))
 
 
 def _takes_mask(router: nn.Module) -> bool:

@@ -23,7 +23,7 @@ class TokenPermuter(nn.Module):
         return permute(x, expert_ids, self.num_experts)
 
     def split(self, rows: Tensor, plan: Plan) -> tuple[Tensor, ...]:
-        """One view of `rows` for each expert. Their sizes depend on the routing, so this waits for the device."""
+        """One view of `rows` for each expert. Their sizes depend on data, so this waits for the device."""
         return rows.tensor_split(plan.group_ends.tolist())[:-1]
 
     def unpermute(self, rows: Tensor | Sequence[Tensor], plan: Plan, weights: Tensor | None = None) -> Tensor:

@@ -1,12 +1,10 @@
 """The router of the major MoE models: score the experts, choose some, weigh them, and take the losses."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_kernels.checks import FLOATS, INDICES, check_dtype, check_shapes
@@ -20,21 +18,12 @@ from moe_kernels.modules.routing import (
     is_routed,
     real_tokens,
     slots_per_expert,
+    with_leading_axes,
 )
-from moe_kernels.modules.settings import check_choice, check_factors, check_sizes
+from moe_kernels.modules.scores import SCORES
+from moe_kernels.modules.settings import check_router
 from moe_kernels.permutation import as_matrix
 from moe_kernels.top_k import top_k
-
-# name -> (the scores, their logarithms up to a constant for each token). Normalising is a softmax of the
-# logarithms, which stays right where the scores themselves underflow.
-_SCORES: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
-    "softmax": (lambda logits: logits.softmax(-1), lambda logits: logits),
-    "sigmoid": (torch.sigmoid, F.logsigmoid),
-    "sqrt_softplus": (
-        lambda logits: F.softplus(logits.clamp(min=-80)).sqrt(),
-        lambda logits: F.softplus(logits.clamp(min=-80)).log() / 2,
-    ),
-}
 
 
 class TopKRouter(nn.Module):
@@ -51,11 +40,12 @@ class TopKRouter(nn.Module):
         selection: "top_k"; "sinkhorn", which evens the scores out first, in training; or "expert_choice",
             in which each expert takes its `T * top_k / E` best tokens.
         round_to: in training, round each expert's rows to the nearest multiple of this.
-        max_slots: with expert choice or rounding, the most experts for one token: by default E, or `top_k + 2`.
+        max_slots: with expert choice or rounding, the most experts per token; by default E, or `top_k + 2`.
         capacity_factor: drop what an expert gets beyond this multiple of the even load. None drops nothing.
         drop: an expert keeps its earliest tokens ("position") or those it weighs highest ("weight").
         balance_loss, sequence_balance_loss, global_balance_loss, z_loss: the losses' coefficients.
-        bias_step: how far `update_balance` moves `selection_bias`.
+        bias_step, bias_rule: `update_balance` moves `selection_bias` by this much towards an even load
+            ("sign"), or by this part of the way to the bias that would have made it even ("quantile").
         process_group: the ranks that share the global batch; by default all.
 
     Attributes:
@@ -89,6 +79,7 @@ class TopKRouter(nn.Module):
         global_balance_loss: float = 0.0,
         z_loss: float = 0.0,
         bias_step: float = 0.0,
+        bias_rule: str = "sign",
         process_group: "dist.ProcessGroup | None" = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -100,53 +91,16 @@ class TopKRouter(nn.Module):
         self.selection, self.round_to, self.max_slots = selection, round_to, max_slots
         self.capacity_factor, self.drop = capacity_factor, drop
         self.balance_loss, self.sequence_balance_loss = balance_loss, sequence_balance_loss
-        self.global_balance_loss, self.z_loss, self.bias_step = global_balance_loss, z_loss, bias_step
+        self.global_balance_loss, self.z_loss = global_balance_loss, z_loss
+        self.bias_step, self.bias_rule = bias_step, bias_rule
         # A group cannot be copied or pickled, but its name can.
         self._group_name = None if process_group is None else process_group.group_name
-        self._check_settings()
+        check_router(self)
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.empty(num_experts, device=device, dtype=dtype)) if bias else None
         self.register_buffer("selection_bias", torch.empty(num_experts, device=device, dtype=torch.float32))
         self.ledger = Ledger(num_experts, device)
         self.reset_parameters()
-
-    def _check_settings(self) -> None:
-        experts, k, groups, top_groups = self.num_experts, self.top_k, self.num_groups, self.top_groups
-        check_sizes(hidden_size=self.hidden_size, num_experts=experts, top_k=k)
-        check_sizes(num_groups=groups, top_groups=top_groups, group_top_k=self.group_top_k)
-        check_choice("score", self.score, _SCORES)
-        check_choice("selection", self.selection, ("top_k", "sinkhorn", "expert_choice"))
-        check_choice("drop", self.drop, ("position", "weight"))
-        check_factors(scale=self.scale, positive=True)
-        for name in "jitter bias_step balance_loss sequence_balance_loss global_balance_loss z_loss".split():
-            check_factors(**{name: getattr(self, name)})
-        if self.capacity_factor is not None:
-            check_factors(capacity_factor=self.capacity_factor, positive=True)
-        if self.round_to is not None:
-            check_sizes(round_to=self.round_to)
-        if k > experts:
-            raise ValueError(f"top_k must be at most num_experts, {experts}, got {k}")
-        if experts % groups:
-            raise ValueError(f"num_groups must divide num_experts, {experts}, got {groups}")
-        if top_groups > groups:
-            raise ValueError(f"top_groups must be at most num_groups, {groups}, got {top_groups}")
-        if k > (held := top_groups * experts // groups):
-            raise ValueError(f"top_k must be at most the {held} experts that top_groups groups hold, got {k}")
-        if self.jitter >= 1:
-            raise ValueError(f"jitter must be below 1, got {self.jitter}")
-        experts_choose = self.selection == "expert_choice"
-        if (experts_choose or self.round_to) and top_groups < groups:
-            raise ValueError(
-                "num_groups cannot limit expert choice or round_to, where experts pick the tokens"
-            )
-        if experts_choose and (self.round_to or self.capacity_factor or self.bias_step):
-            raise ValueError(
-                "expert choice fixes the load, so it takes no round_to, capacity_factor or bias_step"
-            )
-        if self.max_slots is not None:
-            check_sizes(max_slots=self.max_slots, least=k)
-            if not (experts_choose or self.round_to):
-                raise ValueError("max_slots needs selection='expert_choice' or round_to")
 
     def reset_parameters(self) -> None:
         """Draw the weight as `nn.Linear` does, and zero the biases and counts."""
@@ -172,26 +126,26 @@ class TopKRouter(nn.Module):
             mask: `[...]`, False or 0 for padding, which gets no expert and enters no loss or count.
             expert_ids: `[..., K]` to replay in place of a choice. The weights are computed afresh.
         """
-        weight = self.weight
-        check_shapes(weight=(weight, "E H"), x=(x, "... H"), expert_ids=(expert_ids, "... K?"))
-        check_dtype("x", x.dtype, FLOATS)
-        shape, real = x.shape[:-1], real_tokens(x, mask)
+        real = real_tokens(x, mask)
         real = None if real is None else as_matrix(real)
-        x = fill_padding(as_matrix(x), real)
-        if self.training and self.jitter:
-            x = x * torch.empty_like(x).uniform_(1 - self.jitter, 1 + self.jitter)
-        logits = router_logits(x, weight)
-        if self.bias is not None:
-            logits = logits + self.bias
-        scores = _SCORES[self.score][0](logits)
-        tokens = x.new_full((), x.shape[0], dtype=torch.int64) if real is None else real.sum()
+        logits = self._logits(x, real)
+        scores = SCORES[self.score].value(logits)
+        tokens = x.new_full((), logits.shape[0], dtype=torch.int64) if real is None else real.sum()
+        self.ledger.follow(x.device)
 
         if expert_ids is None:
             chosen, ids = self._choose(logits.detach(), scores.detach(), real, tokens)
         else:
-            check_dtype("expert_ids", expert_ids.dtype, INDICES)
+            check_shapes(x=(x, "... H"), expert_ids=(expert_ids, "... K"))
+            check_dtype("expert_ids", expert_ids.dtype, (torch.uint8, torch.int16, *INDICES))
             chosen = ids = fill_padding(as_matrix(expert_ids).long(), real, NO_EXPERT)
-        weights = self._weigh(logits, scores, ids)
+        gaps = (
+            real is not None
+            or expert_ids is not None
+            or bool(self.round_to)
+            or self.selection == "expert_choice"
+        )
+        weights = self._weigh(logits, scores, ids, gaps)
         if self.capacity_factor is not None and expert_ids is None:
             capacity = selection.share(tokens, self.top_k * self.capacity_factor, self.num_experts)
             priority = weights.detach() if self.drop == "weight" else None
@@ -200,45 +154,62 @@ class TopKRouter(nn.Module):
 
         slots = slots_per_expert(chosen, self.num_experts)
         counts = slots.sum(0)
-        self.ledger.count(counts, counts if ids is chosen else slots_per_expert(ids, self.num_experts).sum(0))
-        if terms := self._losses(logits, scores, slots, counts, real, tokens, shape):
-            weights = self.ledger.enter(weights, sum(terms[1:], terms[0]))
-        return Routing(*(t.view(*shape, t.shape[1]) for t in (ids, weights, logits)))
+        self.ledger.add_counts(
+            counts, counts if ids is chosen else slots_per_expert(ids, self.num_experts).sum(0)
+        )
+        terms = self._balance_losses(logits, scores, slots, counts, real, tokens, x.shape[:-1])
+        if self.z_loss:
+            terms.append(self.z_loss * losses.z_loss(fill_padding(logits.logsumexp(1, True), real), tokens))
+        if terms:
+            weights = self.ledger.add_loss(weights, sum(terms[1:], terms[0]))
+        return Routing(*(with_leading_axes(t, x) for t in (ids, weights, logits)))
+
+    def _logits(self, x: Tensor, real: Tensor | None) -> Tensor:
+        weight = self.weight
+        check_shapes(weight=(weight, "E H"), x=(x, "... H"))
+        check_dtype("x", x.dtype, FLOATS)
+        x = fill_padding(as_matrix(x), real)
+        if self.training and self.jitter:
+            x = x.addcmul(x, torch.empty_like(x).uniform_(-self.jitter, self.jitter))
+        logits = router_logits(x, weight)
+        return logits if self.bias is None else logits + self.bias
 
     def _choose(
         self, logits: Tensor, scores: Tensor, real: Tensor | None, tokens: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The ids before and after token rounding."""
-        experts = self.num_experts
+        experts, k = self.num_experts, self.top_k
         if self.selection == "expert_choice":
-            quota = selection.share(tokens, self.top_k, experts)
-            ids = selection.choose_tokens(scores, quota, min(self.max_slots or experts, experts), real)
+            slots = min(self.max_slots or experts, experts)
+            ids = selection.choose_tokens(scores, selection.share(tokens, k, experts), slots, real)
             return ids, ids
         keys = selection.sinkhorn(logits, real) if self.training and self.selection == "sinkhorn" else scores
+        if self.training and self.bias_rule == "quantile":
+            self.ledger.add_target(selection.even_bias(keys, self.selection_bias, k, real, tokens), tokens)
         keys = keys + self.selection_bias
         if self.top_groups < self.num_groups:
             keys = selection.limit_to_groups(keys, self.num_groups, self.top_groups, self.group_top_k)
-        ids = fill_padding(top_k(keys, self.top_k), real, NO_EXPERT)
-        if self.training and self.round_to:
-            slots = min(self.max_slots or self.top_k + 2, experts)
-            return ids, selection.round_to_tiles(
-                self._probabilities(logits, scores), ids, self.round_to, slots, real
-            )
-        return ids, ids
+        ids = fill_padding(top_k(keys, k), real, NO_EXPERT)
+        if not (self.training and self.round_to):
+            return ids, ids
+        probs, slots = self._probabilities(logits, scores), min(self.max_slots or k + 2, experts)
+        return ids, selection.round_to_tiles(probs, ids, self.round_to, slots, real, tokens)
 
     def _probabilities(self, logits: Tensor, scores: Tensor) -> Tensor:
-        return scores if self.score == "softmax" else _SCORES[self.score][1](logits).softmax(1)
+        return scores if self.score == "softmax" else SCORES[self.score].log(logits).softmax(1)
 
-    def _weigh(self, logits: Tensor, scores: Tensor, ids: Tensor) -> Tensor:
-        routed, columns = is_routed(ids, self.num_experts), ids.clamp(0, self.num_experts - 1)
+    def _weigh(self, logits: Tensor, scores: Tensor, ids: Tensor, gaps: bool) -> Tensor:
+        """The slots' weights. With `gaps`, some slots may have no expert, and those get 0."""
+        routed = is_routed(ids, self.num_experts) if gaps else None
+        ids = fill_padding(ids, routed)
         if self.normalize:
-            logs = _SCORES[self.score][1](logits.gather(1, columns))
-            weights = torch.where(routed, logs, torch.finfo(logs.dtype).min).softmax(1)
+            logs = SCORES[self.score].log(logits.gather(1, ids))
+            weights = fill_padding(logs, routed, torch.finfo(logs.dtype).min).softmax(1)
         else:
-            weights = scores.gather(1, columns)
-        return torch.where(routed, weights * self.scale, 0)
+            weights = scores.gather(1, ids)
+        return fill_padding(weights if self.scale == 1 else weights * self.scale, routed)
 
-    def _losses(
+    def _balance_losses(
         self,
         logits: Tensor,
         scores: Tensor,
@@ -248,22 +219,20 @@ class TopKRouter(nn.Module):
         tokens: Tensor,
         shape: torch.Size,
     ) -> list[Tensor]:
-        terms = []
-        if self.balance_loss or self.sequence_balance_loss or self.global_balance_loss:
-            probs = fill_padding(self._probabilities(logits, scores), real)
+        if not (self.balance_loss or self.sequence_balance_loss or self.global_balance_loss):
+            return []
+        probs, terms = fill_padding(self._probabilities(logits, scores), real), []
         if self.balance_loss:
-            terms.append(self.balance_loss * losses.balance_loss(probs.sum(0), counts, tokens))
+            terms.append(self.balance_loss * losses.balance(probs.sum(0), counts, tokens))
         if self.sequence_balance_loss:
-            rows = math.prod(shape[:-1]), math.prod(shape[-1:])
-            lengths = fill_padding(torch.ones_like(slots[:, :1]), real).view(rows).sum(1)
-            each = losses.balance_loss(
-                probs.unflatten(0, rows).sum(1), slots.unflatten(0, rows).sum(1), lengths
+            terms.append(self.sequence_balance_loss * losses.sequence_balance(probs, slots, real, shape))
+        if self.global_balance_loss:  # ranks need not evaluate in step, so only training communicates
+            so_far, group = (
+                (self.ledger.counts[0].clone(), self.process_group) if self.training else (counts, None)
             )
-            terms.append(self.sequence_balance_loss * each.sum() / (lengths > 0).sum().clamp(min=1))
-        if self.global_balance_loss:
-            terms.append(self.global_balance_loss * losses.balance_loss(probs.sum(0), counts, tokens))
-        if self.z_loss:
-            terms.append(self.z_loss * losses.z_loss(fill_padding(logits.logsumexp(1, True), real), tokens))
+            terms.append(
+                self.global_balance_loss * losses.global_balance(probs.sum(0), so_far, tokens, group)
+            )
         return terms
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -51,3 +51,8 @@ def slots_per_expert(expert_ids: Tensor, num_experts: int) -> Tensor:
     columns = expert_ids.clamp(-1, num_experts).long() + 1  # the outer two columns take "no expert"
     table = expert_ids.new_zeros(*expert_ids.shape[:-1], num_experts + 2, dtype=torch.int32)
     return table.scatter_add_(-1, columns, table.new_ones(()).expand(columns.shape))[..., 1:-1]
+
+
+def with_leading_axes(matrix: Tensor, x: Tensor) -> Tensor:
+    """`[T, N]` as `[..., N]`, for the tokens `x [..., H]`."""
+    return matrix if x.dim() == 2 else matrix.view(*x.shape[:-1], matrix.shape[1])

@@ -1,9 +1,11 @@
 """Ways to choose experts beyond plain top-k. None has a gradient, and none waits for the device.
 
-Scores are `[T, E]`, ids are `[T, K]`, and `real [T, 1]` marks the tokens that are not padding.
+Scores are `[T, E]`, ids are `[T, K]`, and `real [T, 1]` marks the tokens that are not padding, and `tokens`
+is their number.
 """
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
@@ -22,7 +24,7 @@ def _finite(scores: Tensor) -> Tensor:
 
 
 def limit_to_groups(scores: Tensor, num_groups: int, top_groups: int, group_top_k: int) -> Tensor:
-    """-inf outside each token's best groups. A group counts as the sum of its `group_top_k` highest scores."""
+    """-inf outside each token's best groups. A group counts as the sum of its `group_top_k` best scores."""
     grouped = rearrange(_finite(scores), "t (g e) -> t g e", g=num_groups)
     best = grouped.gather(2, top_k(grouped, min(group_top_k, grouped.shape[2]))).sum(2)
     chosen = torch.zeros_like(best, dtype=torch.bool).scatter_(1, top_k(best, top_groups), True)
@@ -43,6 +45,20 @@ def share(tokens: Tensor, slots: float, num_experts: int) -> Tensor:
     return -(-tokens * millionths // (num_experts * 10**6))
 
 
+def even_bias(scores: Tensor, bias: Tensor, k: int, real: Tensor | None, tokens: Tensor) -> Tensor:
+    """Quantile balancing: for each expert, the bias at which just its share of the tokens would choose it.
+
+    A token chooses an expert whose biased score beats the token's (k + 1)-th, which is taken to stay put.
+    """
+    biased = scores + bias
+    margins = scores - biased.gather(1, top_k(biased, k + 1)[:, k:])
+    margins = fill_padding(_finite(margins), real, -torch.inf)
+    margins = F.pad(margins, (0, 0, 0, 1), value=-torch.inf)  # a row to read even when there are no tokens
+    ranked = radix_sort(margins.T, descending=True)[0]
+    first_out = ranked.index_select(1, (tokens * k // scores.shape[1])[None])[:, 0]
+    return torch.where(first_out > torch.finfo(scores.dtype).min, -first_out, bias).float()
+
+
 def choose_tokens(scores: Tensor, quota: Tensor, slots: int, real: Tensor | None) -> Tensor:
     """`[T, slots]` ids, where each expert takes its `quota` (`[E]`, or one for all) of the best tokens.
 
@@ -57,14 +73,15 @@ def choose_tokens(scores: Tensor, quota: Tensor, slots: int, real: Tensor | None
     return ids.masked_fill(scores.gather(1, ids) == -torch.inf, NO_EXPERT)
 
 
-def round_to_tiles(scores: Tensor, ids: Tensor, tile: int, slots: int, real: Tensor | None) -> Tensor:
+def round_to_tiles(
+    scores: Tensor, ids: Tensor, tile: int, slots: int, real: Tensor | None, tokens: Tensor
+) -> Tensor:
     """SonicMoE's token rounding: bring each expert's rows to the nearest multiple of `tile`.
 
     An expert sheds its weakest tokens, or takes the best of those that did not choose it.
     """
     chosen = slots_per_expert(ids, scores.shape[1])
     quota = (chosen.sum(0) + tile // 2) // tile * tile
-    tokens = fill_padding(torch.ones_like(ids[:, :1]), real).sum()
     quota = torch.where(quota > tokens, quota - tile, quota)
     # Scores lie in [0, 1], so every token that chose the expert comes before every other.
     return choose_tokens(scores.nan_to_num(0.0) - 2 * (chosen == 0), quota, slots, real)

@@ -7,19 +7,17 @@ import torch
 from torch import Tensor
 
 from moe_kernels.backends.protocol import sum_dtype
-from moe_kernels.permutation import as_matrix
 
 
-def without_autocast(device: torch.device) -> AbstractContextManager:
-    """Switch autocast off for the block."""
+def _without_autocast(device: torch.device) -> AbstractContextManager:
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
 
 
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:
-    """`x [..., H]` times `weight [E, H]` transposed, in float32 (float64 for float64 tokens)."""
-    return _Logits.apply(as_matrix(x), weight).view(*x.shape[:-1], weight.shape[0])
+    """`x [T, H]` times `weight [E, H]` transposed, in float32 (float64 for float64 tokens)."""
+    return _Logits.apply(x, weight)
 
 
 def _wide_matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -42,14 +40,14 @@ class _Logits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        with without_autocast(x.device):
+        with _without_autocast(x.device):
             return _wide_matmul(x, weight.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         grad = grad.to(x.dtype)
-        with without_autocast(x.device):
+        with _without_autocast(x.device):
             d_x = grad @ weight.to(x.dtype) if ctx.needs_input_grad[0] else None
             d_weight = _wide_matmul(grad.T, x).to(weight.dtype) if ctx.needs_input_grad[1] else None
         return d_x, d_weight

@@ -1,0 +1,32 @@
+"""The functions that turn a router's logits into scores."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Score(NamedTuple):
+    """The scores, and their logarithms up to a constant for each token.
+
+    Normalising is a softmax of the logarithms, which stays right where the scores themselves underflow.
+    """
+
+    value: Callable[[Tensor], Tensor]
+    log: Callable[[Tensor], Tensor]
+
+
+def _softplus(logits: Tensor) -> Tensor:
+    """Never 0, where the root and the logarithm have no derivative."""
+    return F.softplus(logits.clamp(min=-80))
+
+
+SCORES = {
+    "softmax": Score(lambda logits: logits.softmax(-1), lambda logits: logits),
+    "sigmoid": Score(torch.sigmoid, F.logsigmoid),
+    "sqrt_softplus": Score(
+        lambda logits: _softplus(logits).sqrt(), lambda logits: _softplus(logits).log() / 2
+    ),
+}
