@@ -1,0 +1,39 @@
+"""Every family that uses transformers' experts interface, against its own eager code."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.hf_models import FAMILIES, assert_same, experts_of, results, strengthen, tiny_model, token_ids
+
+from moe_kernels.modules import hf  # isort: skip  (after the import that skips without transformers)
+
+UNFUSED = {"ergo", "inkling2", "inkling2_loop", "muse_spark"}
+PAGE = Path(__file__).parents[1] / "docs" / "transformers.md"
+
+
+@pytest.mark.filterwarnings("ignore:moe_kernels.*runs unfused")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_matches_eager(family, device, monkeypatch):
+    hf.register()
+    model, ids = strengthen(tiny_model(family)).to(device).eval(), token_ids(device)
+    fused_calls, expert_ffn = [], hf.expert_ffn
+    monkeypatch.setattr(hf, "expert_ffn", lambda *a, **k: fused_calls.append(1) or expert_ffn(*a, **k))
+
+    def run(implementation):
+        model.set_experts_implementation(implementation)
+        assert {experts.config._experts_implementation for experts in experts_of(model)} == {implementation}
+        return results(model, model(input_ids=ids, use_cache=False)[0])
+
+    want, got = run("eager"), run("moe_kernels")
+    for name in [name for name in want if max(want[name].norm(), got[name].norm()) < 1e-3]:
+        del want[name], got[name]  # gradients that cancel, and leave only rounding
+    assert any(name.endswith("down_proj") for name in want)
+    assert_same(got, want)
+    assert bool(fused_calls) == (family not in UNFUSED)
+
+
+def test_the_docs_list_every_family():
+    assert len(FAMILIES) > 50
+    assert set(FAMILIES) <= set(re.findall(r"\w+", PAGE.read_text()))
