@@ -21,13 +21,17 @@ def under_npu_rules(kernel):
     return run
 
 
-def pytest_configure(config):
+def install():
+    """Put the models and rules in force for the rest of this process."""
     patch, obstacle = pytest.MonkeyPatch(), ascend.obstacle
-    config.add_cleanup(patch.undo)
     patch.setattr(ascend, "obstacle", lambda device, dtype: obstacle(torch.device("npu"), dtype))
     patch.setattr(torch_npu._C, "_tensor_construct_from_storage", models.tiled_tensor)
     for name, kernel in inspect.getmembers(ascend.AscendBackend, inspect.isfunction):
         patch.setattr(ascend.AscendBackend, name, under_npu_rules(kernel))
+
+
+def pytest_configure():
+    install()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -26,6 +26,8 @@ def has_kernel(operator, key):
 @cache
 def runs_on_npu(operator):
     """torch_npu has a kernel for it, or torch has one for every device. Others go through the host."""
+    if "_for_cpu" in operator.name():  # attention, for which torch picks another operator on each device
+        return True
     if (
         operator.is_view
         or has_kernel(operator, "PrivateUse1")
@@ -34,9 +36,11 @@ def runs_on_npu(operator):
         return True
     if not has_kernel(operator, "CompositeExplicitAutogradNonFunctional"):
         return False
-    family = getattr(aten, operator.overloadpacket.__name__.removesuffix("_"))  # it calls its `out=` form
+    # Such a kernel serves every device, unless it only calls an `out=` form that each must supply.
+    family = getattr(aten, operator.overloadpacket.__name__.removesuffix("_"))
     forms = [getattr(family, name) for name in family]
-    return any(has_kernel(form, "PrivateUse1") for form in forms if torch.Tag.out in form.tags)
+    forms = [form for form in forms if torch.Tag.out in form.tags and has_kernel(form, "CPU")]
+    return not forms or any(has_kernel(form, "PrivateUse1") for form in forms)
 
 
 class NpuRules(TorchDispatchMode):

@@ -11,7 +11,11 @@ from moe_kernels import use_backend
 from moe_kernels.activations import resolve_activation
 from moe_kernels.backends import get_backend
 from moe_kernels.modules import MoELayer, TokenPermuter, TopKRouter, aux_loss, update_balance
+from moe_kernels.recipes import run
 from tests.oracle import assert_close
+from tests.parallel.ranks import Ranks
+from tests.parallel.test_dispatch import check_against_loop
+from tests.recipes.runs import column, train
 
 ROOT = Path(__file__).parents[2]
 
@@ -71,6 +75,35 @@ def test_the_unfused_parts_equal_the_fused_step_and_never_wait(ascend, npu_rules
         grads = [torch.autograd.grad(out.sum(), [*layer.parameters()], retain_graph=True) for out in outs]
     for got, want in [outs, *zip(*grads, strict=True)]:
         assert_close(got, want)
+
+
+def check_rank():
+    from tests.ascend import plugin, rules
+
+    plugin.install()
+    for options in [{"id_range": (-1, 9)}, {"id_range": (0, 1), "tokens": (0, 7)}, {"low_memory": True}]:
+        with use_backend("ascend"), rules.NpuRules(may_wait=True):
+            check_against_loop(**options)
+
+
+def test_expert_parallelism_equals_the_loop(npu_rules):
+    ranks = Ranks()
+    with ranks.folder:
+        try:
+            ranks(2, check_rank)
+        finally:
+            ranks.stop()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 3e-3)])
+def test_a_recipe_trains_as_on_the_reference(ascend, npu_rules, tmp_path, monkeypatch, dtype, tolerance):
+    monkeypatch.setattr(run, "draw", lambda folder: None)
+    with use_backend("reference"):
+        want = column(train(tmp_path / "reference", "--train.dtype", dtype))
+    with npu_rules(may_wait=True):
+        assert column(train(tmp_path / "ascend", "--train.dtype", dtype)) == pytest.approx(
+            want, rel=tolerance
+        )
 
 
 @pytest.mark.parametrize("experts", [4, 1030])
