@@ -4,14 +4,16 @@ from torch import Tensor
 
 from moe_kernels.backends.protocol import Plan
 from moe_kernels.backends.reference import ReferenceBackend
+from moe_kernels.backends.triton.cat import cat
 from moe_kernels.backends.triton.plan import MAX_EXPERTS, plan
+from moe_kernels.backends.triton.sort import sort
 
 
 class OrderingKernels:
     """`sort`, `cat` and `plan` of the `Backend` protocol."""
 
-    sort = ReferenceBackend.sort
-    cat = ReferenceBackend.cat
+    sort = staticmethod(sort)
+    cat = staticmethod(cat)
 
     def plan(self, expert_ids: Tensor, num_experts: int) -> Plan:
         if num_experts <= MAX_EXPERTS:

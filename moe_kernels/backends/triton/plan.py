@@ -7,9 +7,9 @@ from torch import Tensor
 
 from moe_kernels.backends.protocol import Plan
 from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch, power_of_two
-from moe_kernels.backends.triton.radix import count_tile, place_tile, read_table, scan_table
+from moe_kernels.backends.triton.radix import MAX_BINS, MIN_BINS, WARPS, count_tile, place_tile, scan_table
 
-MAX_EXPERTS = 1023  # with the bin for "no expert", what one pass tells apart
+MAX_EXPERTS = MAX_BINS - 1  # "no expert" takes the last bin
 _LOG_TILE = 6 if INTERPRETED else 10
 _SIZES = ["slots", "top_k", "token_stride", "k_stride", "experts"]
 
@@ -44,7 +44,7 @@ def plan_count_kernel(
     LOG_TILE: tl.constexpr,
 ) -> None:
     digits = _load_experts(ids, slots, top_k, token_stride, k_stride, experts, LOG_TILE)
-    count_tile(digits, table, tl.program_id(0), tl.num_programs(0), BINS)
+    count_tile(digits, table, BINS)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -65,20 +65,19 @@ def plan_place_kernel(
 ) -> None:
     tile, tiles, bins = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
     digits = _load_experts(ids, slots, top_k, token_stride, k_stride, experts, LOG_TILE)
-    starts, ends = read_table(table, tile, tiles, BINS)
-    expert, lane, row = place_tile(digits, starts, ends, LOG_TILE)
+    expert, lane, row, ends = place_tile(digits, table, tiles, BINS, LOG_TILE)
     slot = (tile << LOG_TILE) + lane
-    live = (slot < slots) & (row.to(tl.uint32) < slots)
+    live = slot < slots
     tl.store(order + row, slot, live)
     tl.store(tokens + row, tl.where(expert < experts, slot // top_k, -1), live)
     tl.store(inverse + slot, tl.where(expert < experts, row, -1), live)
-    tl.store(group_ends + bins, ends, (bins < experts) & (tile == tiles - 1))
+    tl.store(group_ends + bins, ends, (bins < experts) & (tile == 0))
 
 
 def plan(expert_ids: Tensor, num_experts: int) -> Plan:
     """`Backend.plan` for up to `MAX_EXPERTS` experts."""
     slots, device = expert_ids.numel(), expert_ids.device
-    tiles, bins = cdiv(slots, 1 << _LOG_TILE), max(32, power_of_two(num_experts + 1))
+    tiles, bins = cdiv(slots, 1 << _LOG_TILE), max(MIN_BINS, power_of_two(num_experts + 1))
     order = expert_ids.new_empty(slots, dtype=torch.int32)
     result = Plan(
         order, order.new_empty(slots), order.new_empty(expert_ids.shape), order.new_empty(num_experts)
@@ -88,7 +87,7 @@ def plan(expert_ids: Tensor, num_experts: int) -> Plan:
         return result
     table = order.new_empty(bins * tiles)
     arguments = expert_ids, slots, expert_ids.shape[1], *expert_ids.stride(), num_experts, table
-    launch(plan_count_kernel, device, tiles, arguments, (bins, _LOG_TILE), num_warps=8)
-    scan_table(table, tiles)
-    launch(plan_place_kernel, device, tiles, (*arguments, *result), (bins, _LOG_TILE), num_warps=8)
+    launch(plan_count_kernel, device, tiles, arguments, (bins, _LOG_TILE), num_warps=WARPS)
+    scan_table(table, 1, tiles, bins)
+    launch(plan_place_kernel, device, tiles, (*arguments, *result), (bins, _LOG_TILE), num_warps=WARPS)
     return result

@@ -1,28 +1,29 @@
 """One stable radix pass, shared by the routing plan and the general sort.
 
-A row of keys is cut into tiles. A first kernel counts each tile's digits into a table `[rows, bins, tiles]`,
-and a second puts each key after everything that the table lists before it. No program waits for another.
+A row of keys is cut into tiles. A first kernel counts each tile's digits into a table `[tiles, bins]`, and a
+second puts each key after all lower digits and after its equals in earlier tiles. No program waits for
+another, and none uses an atomic on global memory.
 """
 
+from functools import cache
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_kernels.backends.triton.launch import INTERPRETED
+from moe_kernels.backends.triton.launch import INTERPRETED, launch
 
-# Up to this many tiles in a row, each program sums the table for itself, which saves a launch.
-FEW_TILES = tl.constexpr(4 if INTERPRETED else 128)
-
-
-def scan_table(table: Tensor, tiles: int) -> None:
-    """Between the two kernels: turn the flat table of long rows into running totals."""
-    if tiles > FEW_TILES.value:
-        table.cumsum_(0)
+WARPS = 8
+MIN_BINS, MAX_BINS = 32, 1024
+_THREADS = tl.constexpr(32 if INTERPRETED else 32 * WARPS)
+_FEW_TILES = tl.constexpr(4 if INTERPRETED else 128)  # so few that each program can sum the table for itself
+_SCAN_TILES, _SCAN_BINS = (4, 32) if INTERPRETED else (1024, 4)
 
 
 @triton.jit
-def sort_runs(x: tl.tensor, LOG_RUN: tl.constexpr) -> tl.tensor:
-    """Sort every run of `2^LOG_RUN` integers in `x` with Batcher's bitonic network."""
+def _bitonic_sort(x: tl.tensor, LOG_RUN: tl.constexpr) -> tl.tensor:
+    """Sort every run of `2^LOG_RUN` integers in `x` with Batcher's network."""
     size: tl.constexpr = x.shape[0]
     lane = tl.arange(0, size)
     for level in tl.static_range(1, LOG_RUN + 1):
@@ -39,45 +40,93 @@ def sort_runs(x: tl.tensor, LOG_RUN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def count_tile(
-    digits: tl.tensor, table: tl.tensor, tile: tl.tensor, tiles: tl.tensor, BINS: tl.constexpr
-) -> None:
-    """Enter a tile in its row's table. Lanes past the row's end must hold the highest digit."""
-    tl.store(table + tl.arange(0, BINS) * tiles + tile, tl.histogram(digits, BINS))
+def sort_digits(digits: tl.tensor, LOG_RUN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Sort each run of `2^LOG_RUN` digits, `30 - LOG_RUN` bits at most, stably: digits and old lanes."""
+    size: tl.constexpr = digits.shape[0]
+    run: tl.constexpr = 1 << LOG_RUN
+    each: tl.constexpr = size // _THREADS
+    lane = tl.arange(0, size)
+    packed = digits << LOG_RUN | lane % run
+    if run < size:
+        packed = _bitonic_sort(packed, LOG_RUN)
+    else:
+        # Most comparisons are between near lanes, and cheapest within a thread. The transposition moves no
+        # data: it numbers each thread's own values consecutively.
+        packed = _bitonic_sort(packed.reshape(each, _THREADS).T.reshape(size), LOG_RUN)
+        packed = tl.gather(packed, lane, 0)  # back to consecutive threads, once for all that follows
+    return packed >> LOG_RUN, lane // run * run + (packed & run - 1)
 
 
 @triton.jit
-def read_table(
-    table: tl.tensor, tile: tl.tensor, tiles: tl.tensor, BINS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """For each digit, where this tile's keys start and end in the sorted row."""
-    bins = tl.arange(0, BINS)
-    own = table + bins * tiles + tile
-    if tiles > FEW_TILES:
-        ends, starts = tl.load(own), tl.load(own - 1, bins + tile > 0, 0)
+def count_tile(digits: tl.tensor, table: tl.tensor, BINS: tl.constexpr) -> None:
+    """Fill this program's line of the table. Lanes past the row's end must hold the highest digit."""
+    tl.store(table + tl.program_id(0).to(tl.int64) * BINS + tl.arange(0, BINS), tl.histogram(digits, BINS))
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def scan_kernel(
+    table: tl.tensor, tiles: tl.tensor, bins: tl.tensor, TILES: tl.constexpr, BINS: tl.constexpr
+) -> None:
+    row, part = tl.program_id(0) // (bins // BINS), tl.program_id(0) % (bins // BINS)
+    table += row.to(tl.int64) * tiles * bins + part * BINS + tl.arange(0, BINS)[None, :]
+    total = tl.zeros([BINS], tl.int32)
+    for first in range(0, tiles, TILES):
+        tile = first + tl.arange(0, TILES)[:, None]
+        counts = tl.load(table + tile * bins, tile < tiles, 0)
+        tl.store(table + tile * bins, total[None, :] + tl.cumsum(counts, 0), tile < tiles)
+        total += tl.sum(counts, 0)
+
+
+def _scan(table: Tensor, programs: int, tiles: int, bins: int) -> None:
+    launch(scan_kernel, table.device, programs, (table, tiles, bins), (_SCAN_TILES, _SCAN_BINS), num_warps=8)
+
+
+@cache
+def _compile_scan(device: torch.device) -> None:
+    """Compile on the first call, so that a longer row does not stall a later one."""
+    _scan(torch.empty(0, dtype=torch.int32, device=device), 1, 0, MIN_BINS)
+
+
+def scan_table(table: Tensor, rows: int, tiles: int, bins: int) -> None:
+    """Between the two kernels: where rows have many tiles, turn their counts into running totals."""
+    if tiles > _FEW_TILES.value:
+        _scan(table, rows * bins // _SCAN_BINS, tiles, bins)
     else:
-        STEP: tl.constexpr = 8
-        total, before = tl.zeros([BINS, STEP], tl.int32), tl.zeros([BINS, STEP], tl.int32)
-        first = 0
-        while first < tiles:
-            others = first + tl.arange(0, STEP)[None, :]
-            counts = tl.load(table + bins[:, None] * tiles + others, others < tiles, 0)
-            total += counts
-            before += tl.where(others < tile, counts, 0)
-            first += STEP
-        sizes = tl.sum(total, 1)
-        starts = tl.cumsum(sizes, 0) - sizes + tl.sum(before, 1)
-        ends = starts + tl.load(own)
-    return starts, ends
+        _compile_scan(table.device)
+
+
+@triton.jit
+def _read_table(
+    table: tl.tensor, tiles: tl.tensor, BINS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each digit's count before this program's tile, in it, and in the whole row."""
+    tile = tl.program_id(0) % tiles
+    table += (tl.program_id(0) - tile).to(tl.int64) * BINS + tl.arange(0, BINS)
+    own = tl.load(table + tile * BINS)
+    if tiles > _FEW_TILES:
+        before, total = tl.load(table + (tile - 1) * BINS, tile > 0, 0), tl.load(table + (tiles - 1) * BINS)
+        own -= before
+    else:
+        in_flight: tl.constexpr = min(_FEW_TILES, 16)
+        before, total = tl.zeros([BINS], tl.int32), tl.zeros([BINS], tl.int32)
+        for first in range(0, tiles, in_flight):
+            for i in tl.static_range(in_flight):
+                counts = tl.load(table + (first + i) * BINS, first + i < tiles, 0)
+                before += tl.where(first + i < tile, counts, 0)
+                total += counts
+    return before, own, total
 
 
 @triton.jit
 def place_tile(
-    digits: tl.tensor, starts: tl.tensor, ends: tl.tensor, LOG_TILE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Sort a tile, so that neighbours store side by side: its digits, their old lanes and new places."""
-    lane = tl.arange(0, 1 << LOG_TILE)
-    packed = sort_runs(digits << LOG_TILE | lane, LOG_TILE)
-    digits = packed >> LOG_TILE
-    places = tl.gather(ends - tl.cumsum(ends - starts, 0), digits, 0) + lane
-    return digits, packed & (1 << LOG_TILE) - 1, places
+    digits: tl.tensor, table: tl.tensor, tiles: tl.tensor, BINS: tl.constexpr, LOG_TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Sort this program's tile, so that neighbouring lanes store side by side.
+
+    Returns the sorted digits, their old lanes, their places in the sorted row, and where each bin ends there.
+    """
+    before, own, total = _read_table(table, tiles, BINS)
+    offsets = tl.cumsum(total - own, 0) - (total - own) + before
+    digits, lanes = sort_digits(digits, LOG_TILE)
+    places = tl.gather(offsets, digits, 0) + tl.arange(0, 1 << LOG_TILE)
+    return digits, lanes, places, tl.cumsum(total, 0)
