@@ -65,8 +65,7 @@ def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None) -
                 target = total[:-1] / total[-1]
                 bias.lerp_(torch.where(total[-1] > 0, target - target.mean(), bias), router.bias_step)
     for router in routers:
-        router.ledger.counts[0].zero_()
-        router.ledger.targets.zero_()
+        router.ledger.end_step()
 
 
 def routing_statistics(

@@ -67,7 +67,13 @@ class MoELayer(nn.Module):
             if shared_ffn_size
             else None
         )
-        self.ledger = None if isinstance(router, TopKRouter) else Ledger(num_experts, device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`TopKRouter` keeps its own losses and counts. For any other router the layer does."""
+        super().__setattr__(name, value)
+        if name == "router":
+            device = next((parameter.device for parameter in value.parameters()), None)
+            self.ledger = None if isinstance(value, TopKRouter) else Ledger(self.num_experts, device)
 
     @classmethod
     def from_dense(cls, mlp: nn.Module, num_experts: int, top_k: int, **options: Any) -> Self:

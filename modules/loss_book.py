@@ -109,7 +109,8 @@ class LossBook:
         weights, loss = _Tie.apply(weights, loss, self.grad)
         self.missed = False
         if torch.compiler.is_compiling():
-            self.latest, self.node = loss, None
+            # Dynamo cannot take a `Function`'s own output out of a checkpointed region.
+            self.latest, self.node = loss.clone(), None
             self.compiled, self.reentrant = True, training and not torch.is_grad_enabled()
         elif not in_backward():
             self.latest, self.node = loss, None
@@ -148,7 +149,9 @@ def _release(book_ref: weakref.ref, node_ref: weakref.ref, *_: object) -> None:
         book.open.pop(node_ref(), None)
 
 
-def _on_gradient(books: list[LossBook], grad: Tensor) -> None:
+def _on_gradient(books: list[LossBook], grad: Tensor | None) -> None:
+    if grad is None:
+        return
     _leave_grad(grad, [book.grad for book in books])
     for book in books:
         book.missed = book.reentrant and not book.compiled

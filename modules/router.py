@@ -93,6 +93,8 @@ class TopKRouter(nn.Module):
         self.balance_loss, self.sequence_balance_loss = balance_loss, sequence_balance_loss
         self.global_balance_loss, self.z_loss = global_balance_loss, z_loss
         self.bias_step, self.bias_rule = bias_step, bias_rule
+        if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+            raise TypeError(f"process_group must be a ProcessGroup, got {type(process_group).__name__}")
         # A group cannot be copied or pickled, but its name can.
         self._group_name = None if process_group is None else process_group.group_name
         check_router(self)
@@ -228,7 +230,7 @@ class TopKRouter(nn.Module):
             terms.append(self.sequence_balance_loss * losses.sequence_balance(probs, slots, real, shape))
         if self.global_balance_loss:  # ranks need not evaluate in step, so only training communicates
             so_far, group = (
-                (self.ledger.counts[0].clone(), self.process_group) if self.training else (counts, None)
+                (self.ledger.pool(counts), self.process_group) if self.training else (counts, None)
             )
             terms.append(
                 self.global_balance_loss * losses.global_balance(probs.sum(0), so_far, tokens, group)

@@ -1,0 +1,124 @@
+"""The layer with its losses and counts under torch.compile and in CUDA graphs."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+from moe_kernels.modules import aux_loss, routing_statistics, update_balance
+from tests.oracle import assert_close
+from tests.routers import EVERY_LOSS, SETTINGS, H, make_layer, take_gradients
+
+LOSSES = {"balance_loss": 0.5, "z_loss": 0.1}
+
+
+@pytest.fixture
+def compiler(device):
+    """Inductor where it is quick; on a CPU, the stages before it, with the same partitioner."""
+    torch.compiler.reset()
+    return CompileCounterWithBackend("aot_eager_decomp_partition" if device.type == "cpu" else "inductor")
+
+
+def step(layer, run, x, *arguments):
+    """All that a training step gives. `run` returns the result, and the loss if it takes that itself."""
+    x = x.detach().requires_grad_()
+    out = run(x, *arguments)
+    out, loss = out if isinstance(out, tuple) else (out, aux_loss(layer))
+    (3 * (out.square().sum() + loss)).backward()
+    update_balance(layer)
+    bias = layer.router.selection_bias.clone()
+    return [out, x.grad, take_gradients(layer), bias, *routing_statistics(layer)["router"], loss]
+
+
+def assert_all_close(got, want):
+    for index, pair in enumerate(zip(got, want, strict=True)):
+        assert_close(*pair, 2e-5, f"result {index}")
+
+
+def test_token_counts_compile_only_a_few_times(device, compiler):
+    layer = make_layer(device, shared=4, **SETTINGS["groups"], **EVERY_LOSS)
+    twin, compiled = (
+        copy.deepcopy(layer),
+        torch.compile(layer, fullgraph=True, dynamic=True, backend=compiler),
+    )
+    frames = []
+    for length in [0, *range(20, 70)]:
+        x, mask = torch.randn(3, length, H, device=device), torch.rand(3, length, device=device) < 0.8
+        assert_all_close(step(layer, compiled, x, mask), step(twin, twin, x, mask))
+        frames.append(compiler.frame_count)
+    assert frames[-1] == frames[1] > 0
+
+
+@pytest.mark.parametrize("name", ["quantile", "expert_choice", "rounding", "drop_weight", "sinkhorn"])
+def test_each_way_of_choosing_is_one_graph(device, name):
+    torch.compiler.reset()
+    layer, x = make_layer(device, **SETTINGS[name]), torch.randn(30, H, device=device)
+    twin = copy.deepcopy(layer)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="eager")
+    assert_all_close(step(layer, compiled, x), step(twin, twin, x))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_compiled_layer_inside_a_checkpoint(device, compiler, reentrant):
+    layer, x = make_layer(device, **EVERY_LOSS), torch.randn(9, H, device=device)
+    twin, compiled = copy.deepcopy(layer), torch.compile(layer, fullgraph=True, backend=compiler)
+
+    def run(x):
+        return checkpoint(lambda x: compiled(x).sin(), x, use_reentrant=reentrant)
+
+    for _ in range(2):
+        assert_all_close(step(layer, run, x), step(twin, lambda x: twin(x).sin(), x))
+
+
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+def test_a_checkpoint_inside_a_compiled_function(device, compiler):
+    layer, x = make_layer(device, **EVERY_LOSS), torch.randn(9, H, device=device)
+    twin = copy.deepcopy(layer)
+    run = torch.compile(lambda x: checkpoint(layer, x, use_reentrant=False), fullgraph=True, backend=compiler)
+    for _ in range(2):
+        assert_all_close(step(layer, run, x), step(twin, twin, x))
+
+
+@pytest.mark.parametrize("loss_inside", [False, True])
+def test_a_layer_that_runs_twice_gets_both_gradients(device, compiler, loss_inside):
+    layer, x = make_layer(device, **LOSSES), torch.randn(9, H, device=device)
+    twin = copy.deepcopy(layer)
+
+    def twice(x):
+        out = layer(x + layer(x))
+        return (out, aux_loss(layer)) if loss_inside else out
+
+    run = torch.compile(twice, fullgraph=True, backend=compiler)
+    for _ in range(2):  # the loss's value, which comes last, is that of the second call alone
+        assert_all_close(step(layer, run, x)[:-1], step(twin, lambda x: twin(x + twin(x)), x)[:-1])
+
+
+def test_compiled_steps_keep_no_graph_and_need_no_aux_loss(device, compiler):
+    layer = make_layer(device)
+    compiled, leaves = torch.compile(layer, fullgraph=True, backend=compiler), []
+    for use_loss in (False, False, False, True):
+        x = torch.randn(9, H, device=device, requires_grad=True)
+        (compiled(x).sum() + (aux_loss(layer) if use_loss else 0)).backward()
+        leaves.append(weakref.ref(x))
+    del x
+    assert not any(leaf() is not None for leaf in leaves[1:])  # the compiler may keep its example
+    assert compiler.frame_count == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_whole_step_replays_from_a_cuda_graph(device, name):
+    """Capture fails at any wait for the device."""
+    layer = make_layer(device, shared=4, **SETTINGS[name])
+    x, mask = torch.randn(2, 40, H, device=device), torch.rand(2, 40, device=device) < 0.8
+    step(layer, layer, x, mask)
+    twin, graph = copy.deepcopy(layer), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(layer, layer, x, mask)
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        assert_all_close(results, step(twin, twin, x, mask))
