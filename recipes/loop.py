@@ -1,0 +1,145 @@
+"""The course of a run: steps, with their records and checkpoints, until the end or a request to stop."""
+
+import math
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from moe_kernels.recipes import checkpoint
+from moe_kernels.recipes.batches import Batches
+from moe_kernels.recipes.config import Recipe
+from moe_kernels.recipes.errors import DivergedError, InputError
+from moe_kernels.recipes.metrics import MetricsLog, Record
+from moe_kernels.recipes.trainer import Trainer
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextmanager
+def _caught_signals() -> Iterator[dict[int, float]]:
+    """Signal → when it first came. It is only noted, so that no step or save is torn.
+
+    A later Ctrl-C does interrupt, but not an immediate one: launchers often deliver the same signal twice.
+    """
+    caught: dict[int, float] = {}
+
+    def catch(number: int, _: object) -> None:
+        first = caught.setdefault(number, time.monotonic())
+        if number == signal.SIGINT and time.monotonic() > first + 1:
+            raise KeyboardInterrupt
+
+    with ExitStack() as handlers:
+        for number in _SIGNALS:
+            handlers.callback(signal.signal, number, signal.signal(number, catch))
+        yield caught
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+@dataclass(kw_only=True)
+class Loop:
+    """A run in `folder`.
+
+    Args:
+        flop_use: the model FLOP use for each token a second.
+        step: the steps done.
+        saved: the step of the newest checkpoint, or 0.
+        metrics: the log, on the first rank.
+    """
+
+    recipe: Recipe
+    folder: Path
+    trainer: Trainer
+    batches: Batches
+    held_out: list[Tensor]
+    flop_use: float
+    step: int = 0
+    saved: int = 0
+    metrics: MetricsLog | None = None
+
+    def restore(self, step: int) -> None:
+        """Go on from the checkpoint of `step`."""
+        checkpoint.load(self.folder, step, self.trainer.model, self.trainer.optimizer)
+        self.step = self.saved = step
+
+    def run(self, last: int) -> int:
+        """Train until step `last` is saved. Returns the number of the signal that cut this short, or 0."""
+        config, first_rank = self.recipe.train, self.trainer.ranks.rank == 0
+        with ExitStack() as held:
+            caught = held.enter_context(_caught_signals())
+            if first_rank:
+                self.metrics = MetricsLog(self.folder, self.step, self.recipe.log.tensorboard)
+                held.enter_context(closing(self.metrics))
+            bar = tqdm(
+                initial=self.step, total=config.steps, unit="step", mininterval=1, disable=not first_rank
+            )
+            held.enter_context(bar)
+            stop = 0
+            while self.step < last and not stop:
+                bar.set_postfix(loss=f"{self._train(last)['loss']:.3f}", refresh=False)
+                bar.update()
+                stop = self._signal_on_any_rank(caught)
+                if stop or self.step == last or _due(self.step, config.checkpoint_every):
+                    self._save()
+        return stop
+
+    def _train(self, last: int) -> Record:
+        start = time.perf_counter()
+        try:
+            batch = self.batches[self.step]
+        except InputError:  # every rank reads the whole batch, so all come here together
+            self._save()
+            raise
+        record = self.trainer.step(self.step + 1, batch)
+        if not_finite := [
+            name for name in ("loss", "aux_loss", "grad_norm") if not math.isfinite(record[name])
+        ]:
+            raise self._diverged(f"{not_finite[0]} is not finite at step {self.step + 1}")
+        self.step += 1
+        record["tokens_per_second"] = batch[:, 1:].numel() / (time.perf_counter() - start)
+        record["mfu"] = record["tokens_per_second"] * self.flop_use
+        if _due(self.step, self.recipe.log.eval_every) or self.step == self.recipe.train.steps:
+            record["held_out_loss"] = self._held_out_loss(self.held_out)
+        elif self.step not in (1, last):
+            del record["expert_load"]  # layers × experts numbers at every step would swamp the log
+        if self.metrics:
+            self.metrics.write(record)
+        return record
+
+    def _signal_on_any_rank(self, caught: dict[int, float]) -> int:
+        ranks = self.trainer.ranks
+        counts = ranks.sum(torch.tensor([int(number in caught) for number in _SIGNALS], device=ranks.device))
+        return next(
+            (int(number) for number, count in zip(_SIGNALS, counts.tolist(), strict=True) if count), 0
+        )
+
+    def _held_out_loss(self, batches: list[Tensor]) -> float:
+        if not math.isfinite(loss := self.trainer.held_out_loss(batches)):
+            raise self._diverged(f"the held-out loss is not finite after step {self.step}")
+        return loss
+
+    def _save(self) -> None:
+        """The last update has yet to meet a loss, so it is tried out before it may displace a checkpoint."""
+        trainer, keep = self.trainer, self.recipe.train.keep_checkpoints
+        if self.step == self.saved:
+            return
+        if not trainer.is_finite():
+            raise self._diverged(f"a weight or moment is not finite after step {self.step}")
+        self._held_out_loss(self.held_out[:1])
+        if self.metrics:
+            self.metrics.sync()
+        checkpoint.save(self.folder, self.step, trainer.model, trainer.optimizer, trainer.ranks, keep)
+        self.saved = self.step
+
+    def _diverged(self, finding: str) -> DivergedError:
+        kept = f"the checkpoint of step {self.saved} is intact" if self.saved else "nothing was saved"
+        return DivergedError(f"{finding}; {kept}. A lower train.learning_rate may help")

@@ -1,0 +1,108 @@
+"""What a run computes and writes."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from moe_kernels.backends import requested_backend
+from moe_kernels.recipes.metrics import read_metrics
+from moe_kernels.recipes.optimizer import learning_rate
+from moe_kernels.recipes.ranks import Ranks
+from moe_kernels.recipes.sizes import measure
+from moe_kernels.recipes.trainer import Trainer
+from tests.recipes.runs import MICRO, column, command, recipe, records, snapshot, train
+
+NO_BALANCE = ("--router.global_balance_loss", 0)  # that loss depends on how a batch is split
+
+
+def test_tiny_learns_and_a_second_run_leaves_the_first_alone(capsys):
+    assert command("tiny", "--steps", 25, "--train.batch_size", 8, "--log.sample_length", 20) == 0
+    found = records(first := Path("runs/tiny"))
+    assert column(found, "step") == list(range(1, 26))
+    assert found[0]["loss"] == pytest.approx(math.log(256), abs=0.5)
+    assert max(found[-1]["loss"], found[-1]["held_out_loss"]) < 3.3
+    assert len(capsys.readouterr().out.partition("sample:\n")[2]) > 25
+    assert (first / "training.png").read_bytes().startswith(b"\x89PNG")
+    before = snapshot(first)
+    assert command("tiny", "--stop-after", 1) == 0
+    assert snapshot(first) == before
+    assert len(records(Path("runs/tiny-2"))) == 1
+
+
+def test_records_hold_speed_and_load_and_tensorboard_gets_the_same(tmp_path, no_picture):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    train(tmp_path, "--log.tensorboard", "--train.accumulation", 2)
+    found = list(read_metrics(tmp_path))
+    for record in found:
+        assert record["mfu"] == pytest.approx(record["tokens_per_second"] * measure(recipe()).flops / 1e12)
+    assert [record["step"] for record in found if "held_out_loss" in record] == [3, 6]
+    load = np.array(found[-1]["expert_load"])
+    assert load.sum(1).tolist() == [6 * 16 * 2] * 2  # this step's slots, and none of an evaluation's
+    assert found[-1]["max_load"] == pytest.approx(load.max(1) / load.mean(1), abs=1e-3)
+    board = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [event.value for event in board.Scalars("loss")] == pytest.approx(column(found))
+
+
+def test_uneven_accumulation_gives_the_gradient_of_the_whole_batch(tmp_path, no_picture):
+    whole = train(tmp_path / "whole", *NO_BALANCE)
+    parts = train(tmp_path / "parts", *NO_BALANCE, "--train.accumulation", 4)
+    for key in ("loss", "grad_norm", "held_out_loss"):
+        assert column(parts, key) == pytest.approx(column(whole, key), rel=1e-4)
+
+
+@pytest.mark.parametrize("most", [0.0, 0.01])
+def test_the_optimizer_gets_the_clipped_gradient(most, device):
+    trainer = Trainer(recipe(train__max_grad_norm=most), Ranks(device))
+    record = trainer.step(1, torch.randint(256, (6, 17)))
+    used = torch.cat([state["exp_avg"].flatten() for state in trainer.optimizer.state.values()]).norm() / 0.1
+    assert record["grad_norm"] > 0.1
+    assert used.item() == pytest.approx(most or record["grad_norm"], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("decay", "shares"), [("cosine", [0.868198, 0.1]), ("linear", [0.775, 0.1]), ("none", [1, 1])]
+)
+def test_the_rate_warms_up_and_decays(decay, shares):
+    config = recipe(train__decay=decay).train
+    assert [learning_rate(config, step) / 0.01 for step in (1, 2, 3, 6)] == pytest.approx([0.5, 1, *shares])
+
+
+@pytest.mark.parametrize(("key", "value"), [("dtype", "bfloat16"), ("compile", "true")])
+def test_bfloat16_and_compile_follow_the_plain_curve(key, value, tmp_path, no_picture, monkeypatch, device):
+    graphs, compile_module = [], torch.nn.Module.compile
+    if device.type == "cpu":  # where Inductor would spend a minute in the C++ compiler
+        aot_eager = torch._dynamo.lookup_backend("aot_eager")
+
+        def counting(graph, inputs):
+            graphs.append(graph)
+            return aot_eager(graph, inputs)
+
+        monkeypatch.setattr(torch.nn.Module, "compile", lambda self: compile_module(self, backend=counting))
+    plain, other = (
+        column(train(tmp_path / "plain")),
+        column(train(tmp_path / "other", f"--train.{key}", value)),
+    )
+    assert other == pytest.approx(plain, rel=5e-3)
+    assert other != plain or graphs
+
+
+def test_the_chosen_back_end_is_in_force(tmp_path, no_picture, monkeypatch):
+    seen, step = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *given: seen.append(requested_backend()) or step(*given))
+    train(tmp_path, "--steps", 1, "--backend", "reference")
+    assert seen == ["reference"]
+
+
+def test_token_files_train_and_the_sample_is_tokens(tmp_path, no_picture, capsys):
+    np.save("a.npy", np.arange(2000) % 7 + 500)
+    found = train(tmp_path, "--data", "a.npy", "--model.vocab_size", 512)
+    assert found[-1]["held_out_loss"] < found[0]["loss"] - 0.5
+    assert len([int(word) for word in capsys.readouterr().out.partition("sample:")[2].split()]) == 16 + 3
+
+
+def test_a_run_is_named_after_the_users_own_file(no_picture):
+    assert command(MICRO, "--steps", 1) == 0
+    assert len(records(Path("runs/micro"))) == 1
