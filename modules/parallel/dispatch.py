@@ -23,6 +23,16 @@ def plan_by_rank(expert_ids: Tensor, experts_per_rank: int, ranks: int) -> tuple
     return Plan(*plan_op(targets, ranks, backend)), slot_ends
 
 
+def shorten(plan: Plan, rows: int) -> Plan:
+    """The plan without the rows past its last group, once the host knows where that ends."""
+    return plan._replace(order=plan.order[:rows], tokens=plan.tokens[:rows])
+
+
+def pack(x: Tensor, plan: Plan) -> Tensor:
+    """The plan's rows of `x [T, N]`."""
+    return gather_op(x, None, plan.order, plan.tokens, plan.inverse, requested_backend())
+
+
 class Dispatch:
     """One round trip. Construction waits for the device once, for the row counts, and sends the tokens off.
 
@@ -54,9 +64,8 @@ class Dispatch:
         if any(others_train) and not trains:
             choices.requires_grad_()  # the others will wait for this rank in backward
 
-        rows = sum(self._sent)
-        self._plan = plan._replace(order=plan.order[:rows], tokens=plan.tokens[:rows])
-        leaving = [gather_op(t, None, *self._plan[:3], requested_backend()) for t in (x, choices)]
+        self._plan = shorten(plan, sum(self._sent))
+        leaving = [pack(x, self._plan), pack(choices, self._plan)]
         self._transfer = Transfer(leaving, self._sent, self._received, group)
 
     def receive(self) -> tuple[Tensor, Tensor, Tensor]:

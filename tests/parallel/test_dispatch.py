@@ -1,0 +1,197 @@
+"""Sharded experts against the float64 loop on the global batch. The `check_` functions run on every rank."""
+
+import copy
+import gc
+import warnings
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from moe_kernels import use_backend
+from moe_kernels.modules import GroupedExpertFFN, MoELayer, expert_parallel
+from tests.oracle import assert_close, expert_loop
+
+H, I, E, K = 16, 8, 8, 3  # noqa: E741
+
+
+@cache
+def world(device="cpu"):
+    return init_device_mesh(device, (dist.get_world_size(),))
+
+
+@contextmanager
+def recorded_transfers():
+    """Every all-to-all in the block, as (the tensor sent, the rows for each rank)."""
+    sent, real = [], dist.all_to_all_single
+
+    def record(out, rows, received=None, splits=None, *rest, **options):
+        sent.append((rows, splits))
+        return real(out, rows, received, splits, *rest, **options)
+
+    with mock.patch.object(dist, "all_to_all_single", record):
+        yield sent
+
+
+def check_against_loop(
+    tokens=(5, 9, 1, 12),
+    id_range=(0, E),
+    slots=K,
+    constant_ranks=(),
+    frozen=False,
+    low_memory=False,
+    autocast=False,
+    backend=None,
+    device="cpu",
+):
+    """Returns this rank's result and gradients. The inputs of `constant_ranks` need no gradient."""
+    torch.manual_seed(0)
+    rank, size = dist.get_rank(), dist.get_world_size()
+    whole = GroupedExpertFFN(H, I, E, bias=True, low_memory=low_memory, device=device)
+    for bias in whole.tensors()[2:]:
+        torch.nn.init.normal_(bias)
+    experts = expert_parallel(copy.deepcopy(whole).requires_grad_(not frozen), world(device))
+    total, mine = sum(tokens[:size]), slice(sum(tokens[:rank]), sum(tokens[: rank + 1]))
+    x, weights, d_out = (torch.randn(total, width, device=device) for width in (H, slots, H))
+    ids = torch.randint(*id_range, (total, slots), device=device)
+
+    inputs = [t[mine].clone().requires_grad_(rank not in constant_ranks) for t in (x, weights)]
+    with torch.autocast(device, torch.bfloat16, autocast), use_backend(backend) if backend else nullcontext():
+        out = experts(inputs[0], ids[mine], inputs[1])
+    out.backward(d_out[mine].to(out.dtype))
+    assert out.dtype == (torch.bfloat16 if autocast else torch.float32)
+
+    gate_up, down, gate_up_bias, down_bias = whole.tensors()
+    x.requires_grad_(), weights.requires_grad_()
+    want = expert_loop(x, gate_up, down, ids, weights, gate_up_bias=gate_up_bias, down_bias=down_bias)
+    want.backward(d_out.double())
+    pairs = {"out": (out, want[mine])}
+    if rank not in constant_ranks:
+        pairs |= {"x": (inputs[0].grad, x.grad[mine]), "weights": (inputs[1].grad, weights.grad[mine])}
+    for name, parameter in experts.named_parameters():
+        assert (parameter.grad is None) == frozen
+        if not frozen:
+            pairs[name] = parameter.grad.to_local(), getattr(whole, name).grad.chunk(size)[rank] / size
+    for name, (got, wanted) in pairs.items():
+        assert_close(got, wanted, 1.5e-2 if autocast else None, name)
+    return [got.detach().cpu() for got, _ in pairs.values()]
+
+
+CASES = {
+    "unequal token counts": {},
+    "a rank without tokens": {"tokens": (0, 7, 0, 3)},
+    "no tokens at all": {"tokens": (0, 0, 0, 0)},
+    "every id on rank 0": {"id_range": (0, 2)},
+    "some slots without an expert": {"id_range": (-9, E + 9)},
+    "no slot with an expert": {"id_range": (2**40, 2**62)},
+    "one slot": {"slots": 1},
+    "inputs that need no gradient": {"constant_ranks": (0, 1, 2, 3)},
+    "an empty rank that needs no gradient": {"tokens": (0, 7, 2, 3), "constant_ranks": (0,)},
+    "frozen experts": {"frozen": True, "constant_ranks": (1,)},
+    "low memory": {"low_memory": True},
+    "autocast": {"autocast": True},
+}
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("case", CASES)
+def test_results_and_gradients_equal_the_loop(ranks, size, case):
+    ranks(size, check_against_loop, **CASES[case])
+
+
+def test_the_triton_kernels_take_the_shortened_plans(ranks, device):
+    pytest.importorskip("triton")
+    ranks(2, check_against_loop, tokens=(3, 6), id_range=(-1, E), backend="triton", device=device.type)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "transport"), [(1, "nccl"), (2, "gloo"), (2, "nccl")])
+def test_every_case_on_the_gpu(ranks, size, transport):
+    if transport == "nccl" and torch.cuda.device_count() < size:
+        pytest.skip("NCCL needs a card for each rank")
+    for case in CASES.values():
+        ranks(size, check_against_loop, transport=transport, device="cuda", **case)
+
+
+def test_two_runs_give_the_same_bits(ranks):
+    first, second = (ranks(4, check_against_loop, autocast=True) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def check_traffic():
+    experts = expert_parallel(GroupedExpertFFN(H, I, E), world())
+    ids = torch.tensor([[0, 1, 3], [4, 0, 7], [-1, E, 5], [-1, -1, -1]])  # experts 0 to 3 are on rank 0
+    with recorded_transfers() as sent, torch.autocast("cpu"):
+        out = experts(torch.randn(2, 2, H), ids.view(2, 2, K), torch.rand(2, 2, K))
+    _, (x, x_splits), (choices, choice_splits), (results, _) = sent
+    assert x_splits == choice_splits == [2, 2]
+    assert (x.nbytes, choices.nbytes, results.nbytes) == (4 * 2 * H, 4 * 8 * K, 4 * 2 * H)
+
+    # The kept pre-activations have a row for each slot with an expert here, not for all that arrived.
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
+        out = experts(torch.randn(4, H), ids, torch.rand(4, K))
+    assert ([8, 6][dist.get_rank()], 2 * I) in saved
+    assert out[3].eq(0).all()
+
+
+def test_a_token_goes_to_a_rank_once(ranks):
+    ranks(2, check_traffic)
+
+
+def check_overlap():
+    layer = expert_parallel(MoELayer(H, I, E, K, shared_ffn_size=I), world())
+    events, real = [], dist.all_to_all_single
+
+    def start(*arguments, **options):
+        if (work := real(*arguments, **options)) is not None:
+            events.append("start")
+            return mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
+
+    layer.shared.register_forward_hook(lambda *_: events.append("shared"))
+    layer.shared.gate_up_proj.weight.register_hook(lambda _: events.append("shared"))
+    with mock.patch.object(dist, "all_to_all_single", start):
+        layer(torch.randn(6, H, requires_grad=True)).sum().backward()
+    tokens, results = ["start", "start", "shared", "wait", "wait"], ["start", "wait"]
+    assert events == [*tokens, *results, *results, *tokens]
+
+
+def test_the_shared_expert_runs_while_tokens_and_their_gradients_travel(ranks):
+    ranks(2, check_overlap)
+
+
+def tensors_left_by(steps):
+    layer = expert_parallel(MoELayer(H, I, E, K), world())
+    gc.disable()
+    before = sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+    for _ in range(steps):
+        layer(torch.randn(6, H))
+        layer(torch.randn(6, H)).sum().backward()
+    after = sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+    gc.enable()
+    return after - before
+
+
+def test_no_buffer_waits_for_the_garbage_collector(ranks):
+    assert max(ranks(2, tensors_left_by, steps=20)) < 20  # gloo's threads may still hold the last step's
+
+
+def count_waits():
+    layer = expert_parallel(MoELayer(H, I, E, K, shared_ffn_size=I, device="cuda"), world("cuda"))
+    x = torch.randn(64, H, device="cuda", requires_grad=True)
+    layer(x).sum().backward()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        layer(x).sum().backward()
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.gpu
+def test_a_step_waits_for_the_device_once(ranks):
+    assert ranks(1, count_waits, transport="nccl") == [1]
