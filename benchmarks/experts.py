@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from benchmarks.peers import Experts, float32_loop, installed_peers
 from benchmarks.shapes import Shape
 from benchmarks.timing import Run, best_device
 from moe_kernels import expert_ffn
-from moe_kernels.modules import MoELayer
+from moe_kernels.modules import MoELayer, TopKRouter
 
 LOW_MEMORY = f"{OURS}-low-memory"
 SWEEP_FACTORS = (1, 2, 5, 10)
@@ -104,8 +104,8 @@ def _layer(shape: Shape) -> Work:
 
     def wrap(experts: Experts) -> Forward:
         def forward() -> Tensor:
-            scores = F.linear(x.float(), layer.router.weight.float()).softmax(-1)
-            expert_ids = (scores + layer.router.selection_bias).topk(shape.top_k).indices
+            scores = F.linear(x.float(), router.weight.float()).softmax(-1)
+            expert_ids = (scores + router.selection_bias).topk(shape.top_k).indices
             weights = F.normalize(scores.gather(1, expert_ids), p=1)
             return experts(x, gate_up, down, expert_ids, weights, activation=shape.activation, **biases)
 
@@ -115,7 +115,8 @@ def _layer(shape: Shape) -> Work:
     layer = MoELayer(
         *sizes, activation=shape.activation, bias=shape.bias, device=best_device(), dtype=shape.torch_dtype
     ).train(shape.backward)
-    layer.router.selection_bias.normal_().mul_(shape.skew / shape.experts)
+    router = cast(TopKRouter, layer.router)
+    router.selection_bias.normal_().mul_(shape.skew / shape.experts)
     x = randn(shape, shape.tokens, shape.hidden)
     gate_up, down, gate_up_bias, down_bias = layer.experts.tensors()
     biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias} if shape.bias else {}

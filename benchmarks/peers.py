@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -95,9 +96,16 @@ def sonic_experts(
     routing = weights.flatten(), tokens, expert_ids.flatten().int()
     first = gate_up.permute(1, 2, 0), biases.get("gate_up_bias")
     second = down.permute(1, 2, 0), biases.get("down_bias")
-    stream = torch.accelerator.current_stream().native_handle
+    stream: Any = torch.accelerator.current_stream()
     return moe_general_routing_inputs(
-        x, *routing, *first, *second, len(down), stream, ActivationType.SWIGLU, concat_layout=True
+        x,
+        *routing,
+        *first,
+        *second,
+        len(down),
+        stream.native_handle,
+        ActivationType.SWIGLU,
+        concat_layout=True,
     )[0]
 
 

@@ -29,7 +29,7 @@ def draw(record: dict[str, Any], path: Path) -> None:
     groups = by_group(record["results"])
     figure = Figure(figsize=(11, 3.2 * len(groups) + 0.6), layout="constrained")
     figure.suptitle("{device}, torch {torch}".format(**record["environment"]))
-    legend = {}
+    legend: dict[str, Any] = {}
     for row, (group, results) in zip(
         figure.subfigures(len(groups), squeeze=False)[:, 0], groups.items(), strict=True
     ):
@@ -41,7 +41,7 @@ def draw(record: dict[str, Any], path: Path) -> None:
             axes.set_title(f"{group}: {LABELS[key]}", fontsize=10, parse_math=False)
             axes.spines[["top", "right"]].set_visible(False)
             legend |= {name: handle for handle, name in zip(*axes.get_legend_handles_labels(), strict=True)}
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=len(COLOURS), frameon=False)
+    figure.legend(handles=legend.values(), loc="outside lower center", ncols=len(COLOURS), frameon=False)
     figure.savefig(path, dpi=110)
 
 

@@ -71,13 +71,13 @@ def _plan(tokens: int) -> Work:
     return _exact(ours, argsort_and_counts)
 
 
-def _sort(size: tuple[int, ...], dtype: torch.dtype, **options: int) -> Work:
+def _sort(size: tuple[int, ...], dtype: torch.dtype, key_bits: int | None = None) -> Work:
     keys = torch.empty(size, dtype=dtype, device=best_device())
     if dtype.is_floating_point:
         keys.normal_()
     else:
-        keys.random_(0, 2 ** options["key_bits"] if options else None)
-    return _exact(partial(radix_sort, keys, **options), partial(torch.sort, keys, stable=True))
+        keys.random_(0, key_bits and 2**key_bits)
+    return _exact(partial(radix_sort, keys, key_bits=key_bits), partial(torch.sort, keys, stable=True))
 
 
 def _cat(layout: str, count: int, rows: int, width: int = 2048) -> Work:
@@ -97,7 +97,9 @@ def _groups(shape: Shape) -> tuple[Tensor, list[slice]]:
     return ends, [slice(*bounds) for bounds in itertools.pairwise([0, *ends.tolist()])]
 
 
-def _matmul(shape: Shape, ours: Callable, operands: tuple[Tensor, ...], reference: Forward) -> Work:
+def _matmul(
+    shape: Shape, ours: Callable, operands: tuple[Tensor, Tensor, Tensor], reference: Forward
+) -> Work:
     return Work(
         contenders={OURS: partial(ours, *operands), TORCH: partial(torch._grouped_mm, *operands)},
         reference=reference,
