@@ -169,6 +169,7 @@ def _record_text(line: str, key: str, place: str) -> bytes:
         if isinstance(record, dict) and isinstance(record.get(key), str):
             return record[key].removesuffix("\n").encode() + b"\n"
     except ValueError as error:
-        raise InputError(f"{place} is not one JSON record of valid text: {error}") from None
+        cause = getattr(error, "msg", error)  # without the parser's own line number, which is always 1
+        raise InputError(f"{place} is not one JSON record of valid text: {cause}") from None
     found = f"the keys {', '.join(record)}" if isinstance(record, dict) else f"a {type(record).__name__}"
     raise InputError(f"{place} has no string under data.text_key = {key!r}; it has {found}")

@@ -25,7 +25,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 def check_format(found: object, newest: int) -> None:
     """This release can read what is stored in format `found`."""
     if type(found) is not int or found < 1:
-        raise InputError(f"format must be a whole number from 1 to {newest}, got {found!r}")
+        raise InputError(f"format must be a whole number, such as {newest}, got {found!r}")
     if found > newest:
         raise InputError(f"format {found} needs a newer moe_kernels: this one reads up to format {newest}")
 
