@@ -1,6 +1,6 @@
 """PyTorch building blocks for training mixture-of-experts models."""
 
-from moe_kernels import flops  # noqa: F401  (registers the formulas)
+from moe_kernels import _startup, flops  # noqa: F401  (registers the formulas)
 from moe_kernels.activations import ClampedSwiGLU
 from moe_kernels.backends import use_backend
 from moe_kernels.cat import strided_cat

@@ -46,7 +46,9 @@ def check_step(case, tolerance=None, d_out=None):
     got = run_step(case, d_out)
     where = x.device if x.is_cuda else "cpu"
     exact = {name: value.to(where) if torch.is_tensor(value) else value for name, value in case.items()}
-    exact |= {name: value.detach().to(where).double().requires_grad_() for name, value in trained(case).items()}
+    exact |= {
+        name: value.detach().to(where).double().requires_grad_() for name, value in trained(case).items()
+    }
     exact.pop("low_memory", None)
     want = run_step(exact, d_out.to(where), expert_loop)
     for name, value in got.items():

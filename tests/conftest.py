@@ -2,6 +2,9 @@
 
 import os
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 
@@ -29,7 +32,7 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         names = metafunc.config.getoption("backend")
-        names = names or [name for name in NAMES[:2] if obstacle(name, DEVICE, torch.float32) is None]
+        names = names or [name for name in NAMES if obstacle(name, DEVICE, torch.float32) is None]
         metafunc.parametrize("backend", names, indirect=True)
 
 

@@ -51,7 +51,6 @@ def expert_ffn(
         down=(down, "E H I"),
         expert_ids=(expert_ids, "... K"),
         weights=(weights, "... K"),
-        gate_up_bias=(gate_up_bias, f"E {pre_width}?"),
         down_bias=(down_bias, "E H?"),
     )
     if gate_up.shape[1] != act.parts * down.shape[2] or gate_up.shape[0] == 0:
@@ -59,6 +58,8 @@ def expert_ffn(
             f"gate_up must have shape [E, {pre_width}, H] with E > 0 and I = {down.shape[2]} as in down, "
             f"got {list(gate_up.shape)}"
         )
+    if gate_up_bias is not None:
+        check_shapes(gate_up=(gate_up, f"E {pre_width} H"), gate_up_bias=(gate_up_bias, f"E {pre_width}"))
     check_dtype("expert_ids", expert_ids.dtype, INDICES)
     check_dtype("weights", weights.dtype, FLOATS)
     check_row_count("expert_ids", expert_ids.numel())

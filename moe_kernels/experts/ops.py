@@ -121,6 +121,8 @@ def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
 def _backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple:
     if d_out is None:
         return (None,) * 13
+    if d_out.stride(1) != 1:  # such as the expanded gradient of a sum; two matmuls read it K times each
+        d_out = d_out.contiguous()
     saved, needs = ctx.saved_tensors, ctx.needs_input_grad[:6]
     pre, rest = saved[6], (saved[:6], saved[7:], needs, *ctx.rest)
     del saved

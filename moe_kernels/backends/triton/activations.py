@@ -10,7 +10,7 @@ from moe_kernels.backends.triton.numerics import sigmoid
 
 
 @triton.jit
-def _value_and_slope(x: tl.tensor, ACT: tl.constexpr) -> tuple:
+def _value_and_slope(x: tl.tensor, ACT: tl.constexpr) -> tl.tuple:
     if ACT.function == "silu":
         scaled = x * ACT.alpha
         s = sigmoid(scaled)
@@ -31,7 +31,7 @@ def _value_and_slope(x: tl.tensor, ACT: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _value_and_slopes(gate: tl.tensor, up: tl.tensor, ACT: tl.constexpr) -> tuple:
+def _value_and_slopes(gate: tl.tensor, up: tl.tensor, ACT: tl.constexpr) -> tl.tuple:
     """The activation, and its derivatives by `gate` and by `up`."""
     if ACT.clamped:
         gate_held, up_held = gate > ACT.limit, tl.abs(up) > ACT.limit
@@ -55,7 +55,7 @@ def activate(gate: tl.tensor, up: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
 @triton.jit
 def activate_backward(
     d: tl.tensor, gate: tl.tensor, up: tl.tensor, scale: tl.tensor, ACT: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     """Take `d` back through `scale * activation`.
 
     Returns the gradients of `gate` and `up`, that product, and the terms whose row sums are `scale`'s gradient.

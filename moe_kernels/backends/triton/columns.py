@@ -5,13 +5,13 @@ import triton.language as tl
 
 
 @triton.jit
-def halves(x: tl.tensor) -> tuple:
+def halves(x: tl.tensor) -> tl.tuple:
     """The left and the right half."""
     return x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute([0, 2, 1]).split()
 
 
 @triton.jit
-def blocks(x: tl.tensor, COUNT: tl.constexpr) -> tuple:
+def blocks(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     """`COUNT` blocks, left to right."""
     if COUNT == 1:
         result = (x,)
@@ -22,7 +22,7 @@ def blocks(x: tl.tensor, COUNT: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def deinterleave(x: tl.tensor) -> tuple:
+def deinterleave(x: tl.tensor) -> tl.tuple:
     """The even and the odd columns."""
     return x.reshape([x.shape[0], x.shape[1] // 2, 2]).split()
 

@@ -10,7 +10,6 @@ from moe_kernels.backends.triton.scheduler import Schedule
 from moe_kernels.backends.triton.slice_k import slice_k
 from moe_kernels.backends.triton.slice_m import launch_slice_m
 from moe_kernels.backends.triton.tiles import choose_tiles, is_regular
-from moe_kernels.backends.triton.views import view
 
 __all__ = ["d_act", "slice_k", "slice_m", "up"]
 
@@ -20,7 +19,7 @@ def slice_m(
 ) -> None:
     """Fill `out`."""
     tiles = choose_tiles(a, b.shape[2], a.stride(1) == 1 and is_regular(a, b, out))
-    launch_slice_m(a, b, groups, tiles, epilogues.store, (view(out),), tokens=tokens, bias=bias)
+    launch_slice_m(a, b, groups, tiles, epilogues.store, (out,), tokens=tokens, bias=bias)
 
 
 def up(
@@ -35,7 +34,7 @@ def up(
 ) -> None:
     """Fill `act`, and `pre` if given."""
     tiles = choose_tiles(x, weight.shape[2], x.stride(1) == 1 and is_regular(x, weight, act))
-    outputs = (view(act),) if pre is None else (view(act), view(pre))
+    outputs = (act,) if pre is None else (act, pre)
     paired = activation.gated and not activation.interleaved
     launch_slice_m(
         x,
@@ -67,9 +66,8 @@ def d_act(
     """
     (pre, scale), width = saved, weight.shape[2]
     tiles = choose_tiles(d_out, width, d_out.stride(1) == 1 and is_regular(d_out, weight, scaled_act))
-    column_tiles = cdiv(width, tiles.columns)
-    partial_sums = scale.new_empty(groups.rows, column_tiles, dtype=torch.float32)
-    outputs = view(pre), scale, view(d_pre), view(scaled_act), partial_sums, column_tiles
+    partial_sums = scale.new_empty(groups.rows, cdiv(width, tiles.columns), dtype=torch.float32)
+    outputs = pre, scale, d_pre, scaled_act, partial_sums
     launch_slice_m(
         d_out, weight, groups, tiles, epilogues.d_act, outputs, tokens=tokens, activation=activation
     )

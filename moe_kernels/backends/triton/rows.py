@@ -16,7 +16,7 @@ def _tiling(rows: int, width: int) -> tuple[int, tuple[int, int]]:
 
 
 @triton.jit
-def _find_tile(width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple:
+def _find_tile(width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     across = (width + COLUMNS - 1) // COLUMNS
     rows = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)
     return rows, tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
@@ -35,10 +35,10 @@ def gather(x: Tensor, index: Tensor, scale: Tensor | None = None) -> Tensor:
 
 @triton.jit(do_not_specialize=["sources", "count"], do_not_specialize_on_alignment=["index"])
 def _gather_kernel(
-    x: tuple,
+    x: tl.tuple,
     index: tl.tensor,
     scale: tl.tensor,
-    out: tuple,
+    out: tl.tuple,
     sources: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
@@ -69,10 +69,10 @@ def combine(rows: Tensor, inverse: Tensor, weights: Tensor | None, add_to: Tenso
 
 @triton.jit(do_not_specialize=["sources", "count"])
 def _combine_kernel(
-    rows: tuple,
+    rows: tl.tuple,
     inverse: tl.tensor,
     weights: tl.tensor,
-    out: tuple,
+    out: tl.tuple,
     sources: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,

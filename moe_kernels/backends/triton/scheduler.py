@@ -96,7 +96,7 @@ def _schedule_kernel(
 
 
 @triton.jit
-def slice_m_tile(table: tl.tensor, tile: tl.tensor, column_tiles: tl.tensor) -> tuple:
+def slice_m_tile(table: tl.tensor, tile: tl.tensor, column_tiles: tl.tensor) -> tl.tuple:
     """Tile number -> its group, its first row, the group's end, and which of the column tiles it is."""
     entry = table + (1 + tile // column_tiles) * _ENTRY
     within, count = tile - tl.load(entry + 1) * column_tiles, tl.load(entry + 2)
@@ -104,7 +104,7 @@ def slice_m_tile(table: tl.tensor, tile: tl.tensor, column_tiles: tl.tensor) -> 
 
 
 @triton.jit
-def slice_k_tile(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor) -> tuple:
+def slice_k_tile(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor) -> tl.tuple:
     """Tile number -> its group, and which of that group's row tiles and column tiles it is."""
     within = tile % (row_tiles * column_tiles)
     first = within // (_BAND * column_tiles) * _BAND

@@ -33,9 +33,9 @@ def slice_k(
 
 @triton.jit(do_not_specialize_on_alignment=["tokens", "add"])
 def _slice_k_kernel(
-    a: tuple,
-    b: tuple,
-    out: tuple,
+    a: tl.tuple,
+    b: tl.tuple,
+    out: tl.tuple,
     tokens: tl.tensor,
     add: tl.tensor,
     bounds: tl.tensor,

@@ -29,14 +29,24 @@ def launch_slice_m(
     activation: Activation | None = None,
     paired: bool = False,
 ) -> None:
-    """Call `epilogue(product, rows, live rows, column tile, width, outputs, activation)` for every tile.
+    """Multiply, and hand each tile to `epilogue`, one of `epilogues`, with `outputs`.
 
     Args:
         paired: a tile's left half comes from the left half of `b`'s columns, and its right from the right.
     """
     groups, depth, width = b.shape
     programs = schedule.most_row_tiles * cdiv(width, tiles.columns)
-    arguments = view(a), view(b), view(bias), tokens, schedule.table, outputs, groups, depth, width
+    arguments = (
+        view(a),
+        view(b),
+        view(bias),
+        tokens,
+        schedule.table,
+        outputs,
+        groups,
+        depth,
+        width // 2 if paired else width,
+    )
     constants = epilogue, activation, paired, tiles.columns, tiles.depth, tiles.precision
     launch(
         _slice_m_kernel,
@@ -51,12 +61,12 @@ def launch_slice_m(
 
 @triton.jit(do_not_specialize=["groups"], do_not_specialize_on_alignment=["tokens"])
 def _slice_m_kernel(
-    a: tuple,
-    b: tuple,
-    bias: tuple,
+    a: tl.tuple,
+    b: tl.tuple,
+    bias: tl.tuple,
     tokens: tl.tensor,
     table: tl.tensor,
-    outputs: tuple,
+    outputs: tl.tuple,
     groups: tl.tensor,
     depth: tl.tensor,
     width: tl.tensor,
@@ -67,6 +77,8 @@ def _slice_m_kernel(
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    if PAIRED:  # comes halved, so that the compiler knows what divides a half
+        width *= 2
     column_tiles = (width + COLUMNS - 1) // COLUMNS
     if tl.program_id(0) >= tl.load(table) * column_tiles:
         return
@@ -94,4 +106,4 @@ def _slice_m_kernel(
 
     if bias is not None:
         total += load_tile(bias, group + tl.arange(0, 1), columns, inside[None, :]).to(tl.float32)
-    EPILOGUE(total, rows, rows < end, n, width, outputs, ACT)
+    EPILOGUE(total, (rows, rows < end, n, tl.cast(width, tl.int32)), outputs, ACT)

@@ -1,0 +1,24 @@
+"""The tuned H100 and H200 matmuls, in Gluon. The other kernels are the `triton` back end's."""
+
+import torch
+
+from moe_kernels.backends import triton as portable
+from moe_kernels.backends.triton.launch import INTERPRETED, card
+
+
+def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why this back end cannot compute in `dtype` on `device`, or None if it can."""
+    if reason := portable.obstacle(device, dtype):
+        return reason
+    if INTERPRETED or card(device).capability != 90:
+        return "the hopper kernels need an sm_90 GPU"
+    return None
+
+
+class HopperBackend(portable.TritonBackend):
+    """See `Backend` for what each method computes."""
+
+    def __init__(self) -> None:
+        from moe_kernels.backends.hopper import matmuls
+
+        self.matmuls = matmuls

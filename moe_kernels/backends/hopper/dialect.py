@@ -1,0 +1,16 @@
+"""The parts of Gluon whose names differ between Triton releases."""
+
+from typing import Any
+
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+
+
+def _first(owner: Any, *names: str) -> Any:
+    return next(getattr(owner, name) for name in names if hasattr(owner, name))
+
+
+tma_load = _first(tma, "async_load", "async_copy_global_to_shared")
+tma_store = _first(tma, "async_store", "async_copy_shared_to_global")
+copy_async = _first(async_copy, "async_load", "async_copy_global_to_shared")
+reinterpret = _first(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")

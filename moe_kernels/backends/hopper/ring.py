@@ -1,0 +1,86 @@
+"""What the producer and the two consumers of a program share: a ring of operand stages, and a mailbox.
+
+A tile is 128 x 256, and a stage holds 64 of its depth. Each consumer multiplies 64 of the tile's rows.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from moe_kernels.backends.hopper.dialect import reinterpret
+
+ROWS, COLUMNS, DEPTH, STAGES = gl.constexpr(128), gl.constexpr(256), gl.constexpr(64), gl.constexpr(4)
+SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
+_SLOTS = gl.constexpr(8)  # a tile takes a stage or more, so the producer is never this many tiles ahead
+_WORDS = gl.constexpr(8)
+
+
+@gluon.jit
+def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """`COUNT` barriers that each open after `ARRIVALS` arrivals."""
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(i), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def make_ring(dtype: gl.constexpr, GATHER: gl.constexpr) -> gl.tuple:
+    """The stages of both operands, and barriers that say when a stage is full and when it is free."""
+    a = gl.allocate_shared_memory(dtype, [STAGES, ROWS, DEPTH], SWIZZLED)
+    b = gl.allocate_shared_memory(dtype, [STAGES, COLUMNS, DEPTH], SWIZZLED)
+    # A stage fills from the copy engine, and from each of the 128 threads that gather.
+    return a, b, make_barriers(STAGES, 129 if GATHER else 1), make_barriers(STAGES, 2)
+
+
+@gluon.jit
+def block(
+    stages: gl.shared_memory_descriptor, i: gl.tensor, HEIGHT: gl.constexpr, WIDTH: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """The i-th `HEIGHT x WIDTH` block of an operand's stages. A wide block is 64-wide blocks, end to end."""
+    return reinterpret(
+        stages, stages.dtype, [STAGES * stages.shape[1] * DEPTH // (HEIGHT * WIDTH), HEIGHT, WIDTH], SWIZZLED
+    ).index(i)
+
+
+@gluon.jit
+def acquire(ring: gl.tuple, turn: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
+    """Wait until this turn's stage is free. Returns it, and the barrier that now expects `BYTES`."""
+    _, _, full, free = ring
+    stage = turn % STAGES
+    mbarrier.wait(free.index(stage), (turn // STAGES & 1) ^ 1)
+    mbarrier.expect(full.index(stage), BYTES)
+    return stage, full.index(stage)
+
+
+@gluon.jit
+def make_mailbox() -> gl.tuple:
+    """Slots in which the producer tells the consumers of each tile, and a barrier for each."""
+    return gl.allocate_shared_memory(
+        gl.int32, [_SLOTS, _WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0])
+    ), make_barriers(_SLOTS, 1)
+
+
+@gluon.jit
+def post(mailbox: gl.tuple, number: gl.tensor, message: gl.tuple) -> None:
+    """Announce the program's next tile: its steps (0 for "no more"), group, row, end row and column."""
+    slots, posted = mailbox
+    lane = gl.arange(0, _WORDS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    words = gl.zeros_like(lane)
+    for i in gl.static_range(len(message)):
+        words = gl.where(lane == i, message[i], words)
+    slots.index(number % _SLOTS).store(words)
+    mbarrier.arrive(posted.index(number % _SLOTS))
+
+
+@gluon.jit
+def receive(mailbox: gl.tuple, number: gl.tensor) -> gl.tuple:
+    """Wait for a message of `post`."""
+    slots, posted = mailbox
+    mbarrier.wait(posted.index(number % _SLOTS), number // _SLOTS & 1)
+    whole: gl.constexpr = gl.BlockedLayout([_WORDS], [32], [4], [0])  # every thread holds every word
+    words, lane = slots.index(number % _SLOTS).load(whole), gl.arange(0, _WORDS, whole)
+    message = ()
+    for i in gl.static_range(5):
+        message = message + (gl.sum(gl.where(lane == i, words, 0), 0),)  # noqa: RUF005
+    return message

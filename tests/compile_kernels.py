@@ -1,0 +1,121 @@
+"""Compile the kernels for a GPU that is not there: `python -m tests.compile_kernels 90 hopper`.
+
+The back end runs on meta tensors, and each launch becomes a compilation. One JSON line for each says what
+the kernel needs.
+"""
+
+import contextlib
+import io
+import json
+import re
+import sys
+import tempfile
+import time
+import types
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from moe_kernels import ClampedSwiGLU
+from moe_kernels.activations import resolve_activation
+from moe_kernels.backends.triton import TritonBackend, launch
+from moe_kernels.experts.step import Inputs, Step
+
+# Bytes of shared memory that one program may use, from the CUDA programming guide.
+SHARED_MEMORY = {
+    80: 163 * 1024,
+    86: 99 * 1024,
+    89: 99 * 1024,
+    90: 227 * 1024,
+    100: 227 * 1024,
+    120: 99 * 1024,
+}
+
+
+def pretend(capability):
+    driver = types.SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    triton.knobs.nvidia.dump_ptxas_log = True
+    torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(
+        major=capability // 10,
+        minor=capability % 10,
+        multi_processor_count=132,
+        shared_memory_per_block_optin=SHARED_MEMORY[capability],
+    )
+    launch._run = compile_launch
+
+
+def compile_launch(kernel, index, programs, arguments, constants, options):
+    began = time.process_time()
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        compiled = kernel.warmup(*arguments, *constants, grid=(1,), **options)
+    if log := printed.getvalue():  # nothing is printed for a kernel that was compiled before
+        record = {
+            "kernel": " ".join(f.__name__ for f in (kernel, *constants) if callable(f) and hasattr(f, "fn")),
+            "shared": compiled.metadata.shared,
+            "registers": int(re.search(r"Used (\d+) registers", log)[1]),
+            "spilled": int(re.search(r"(\d+) bytes spill stores", log)[1]),
+            "serialised": "wgmma.mma_async instructions are serialized" in log,
+            "seconds": round(time.process_time() - began, 1),
+        }
+        print(json.dumps(record), flush=True)
+
+
+def empty(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def step(
+    kernels, dtype, hidden, ffn, activation, *, experts=8, stored_transposed=False, bias=False, add=False
+):
+    def weight(rows, columns):
+        return (
+            empty(experts, columns, rows, dtype=dtype).mT
+            if stored_transposed
+            else empty(experts, rows, columns, dtype=dtype)
+        )
+
+    x, pre = empty(4096, hidden, dtype=dtype), activation.parts * ffn
+    biases = [empty(experts, width, dtype=dtype) if bias else None for width in (pre, hidden)]
+    inputs = Inputs(x, empty(4096, 8, dtype=torch.float32), weight(pre, hidden), weight(hidden, ffn), *biases)
+    plan = kernels.plan(empty(4096, 8, dtype=torch.int64), experts)
+    work = Step(kernels, inputs, activation, plan, add=empty(experts, dtype=torch.bool) if add else None)
+    wanted = [name for name, value in inputs._asdict().items() if value is not None]
+    d_pre = work.backward_down(x, work.forward(keep_pre=True)[1], wanted, {})
+    work.backward_up(d_pre, wanted, {})
+
+
+CASES = {
+    "swiglu": lambda kernels: step(kernels, torch.bfloat16, 2048, 768, resolve_activation("swiglu")),
+    "gpt-oss": lambda kernels: step(
+        *(kernels, torch.float16, 2880, 2880),
+        resolve_activation(ClampedSwiGLU(limit=7.0, alpha=1.702, up_offset=1.0), interleaved=True),
+        stored_transposed=True,
+        bias=True,
+        add=True,
+    ),
+    "gelu": lambda kernels: step(kernels, torch.bfloat16, 2048, 768, resolve_activation("gelu"), bias=True),
+    "least": lambda kernels: step(
+        kernels, torch.bfloat16, 8, 32, resolve_activation("relu2"), experts=1, bias=True
+    ),
+    "odd": lambda kernels: step(kernels, torch.bfloat16, 1001, 333, resolve_activation("geglu")),
+    "float32": lambda kernels: step(kernels, torch.float32, 2048, 768, resolve_activation("swiglu")),
+}
+
+
+def main(capability, backend, *cases):
+    pretend(int(capability))
+    if backend == "hopper":
+        from moe_kernels.backends.hopper import HopperBackend
+    for case in cases:
+        CASES[case](HopperBackend() if backend == "hopper" else TritonBackend())
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
+        main(*sys.argv[1:])
