@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from moe_kernels import expert_ffn
+from moe_kernels.activations import resolve_activation
 from moe_kernels.backends import warn_once
+from moe_kernels.modules.lora_ffn import adapted_ffn
 from moe_kernels.modules.unfused import Projection, unfused_ffn
 
 try:
@@ -45,7 +47,7 @@ def register() -> None:
     ExpertsInterface.register(NAME, experts_forward)
 
 
-def projections(experts: Any) -> tuple[Projection, Projection]:
+def _projections(experts: Any) -> tuple[Projection, Projection]:
     """The module's two linear maps as views. They are read anew at each call: PEFT and FSDP swap them."""
 
     def read(name: str, adapter: str) -> Projection:
@@ -69,27 +71,28 @@ def experts_forward(
                 f"{type(experts).__name__} sets {name}, which moe_kernels does not know: "
                 "use another experts_implementation"
             )
-    up, down = projections(experts)
+    up, down = _projections(experts)
     x = hidden_states
     if x.is_meta or not torch.is_autocast_enabled(x.device.type):
         x = x.to(up.weight.dtype)  # as transformers' grouped_mm does: some models keep float32 norms
     post_norm = experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None
-    fused = fused_activation(experts)
-    if fused is not None and post_norm is None and up.adapter is None:
+    fused, routing = fused_activation(experts), (top_k_index, top_k_weights)
+    if fused is None or post_norm is not None:
+        if not torch.compiler.is_compiling():
+            warn_once(f"{type(experts).__name__} runs unfused: no fused kernel matches its gate or norm")
+        gate = experts._apply_gate if experts.has_gate else experts.act_fn
+        out = unfused_ffn(x, *routing, up, gate, down, post_norm)
+    elif up.adapter is not None:
+        out = adapted_ffn(x, *routing, up, resolve_activation(*fused), down)
+    else:
         out = expert_ffn(
             x,
             up.weight,
             down.weight,
-            top_k_index,
-            top_k_weights,
+            *routing,
             activation=fused[0],
             interleaved=fused[1],
             gate_up_bias=up.bias,
             down_bias=down.bias,
         )
-    else:
-        if up.adapter is None and not torch.compiler.is_compiling():
-            warn_once(f"{type(experts).__name__} runs unfused: no fused kernel matches its gate or norm")
-        activation = experts._apply_gate if experts.has_gate else experts.act_fn
-        out = unfused_ffn(x, top_k_index, top_k_weights, up, activation, down, post_norm)
     return out.to(hidden_states.dtype)

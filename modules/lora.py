@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from moe_kernels.checks import FLOATS, check_dtype
 from moe_kernels.modules import lora_file
 from moe_kernels.modules.experts import GroupedExpertFFN
-from moe_kernels.modules.lora_adapter import AdaptedExpertFFN, Adapter
+from moe_kernels.modules.lora_adapter import Adapter
+from moe_kernels.modules.lora_ffn import AdaptedExpertFFN
 from moe_kernels.modules.settings import check_factors, check_sizes
 
 __all__ = ["attach", "load", "merge", "save"]

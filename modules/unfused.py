@@ -1,4 +1,4 @@
-"""The expert step as separate ops, for what the fused step cannot hold: adapters and unknown gates."""
+"""The expert step as separate ops, for what no fused op can hold, such as an unknown gate."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,7 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from moe_kernels import grouped_matmul_slice_m, permute, unpermute
-from moe_kernels.checks import FLOATS, check_dtype, check_shapes, matmul_operands
+from moe_kernels.checks import FLOATS, INDICES, check_dtype, check_row_count, check_shapes, matmul_operands
+from moe_kernels.modules.lora_adapter import Adapter
 
 
 class Projection(NamedTuple):
@@ -14,11 +15,24 @@ class Projection(NamedTuple):
 
     weight: Tensor  # [E, out, in], any strides
     bias: Tensor | None  # [E, out]
-    adapter: Callable[[Tensor, Tensor], Tensor] | None  # (rows, group_ends) -> a term to add
+    adapter: Adapter | None
 
     def __call__(self, rows: Tensor, group_ends: Tensor) -> Tensor:
         out = grouped_matmul_slice_m(rows, self.weight.mT, group_ends, bias=self.bias)
         return out if self.adapter is None else out + self.adapter(rows, group_ends)
+
+
+def check_tokens(x: Tensor, expert_ids: Tensor, weights: Tensor, up: Projection) -> None:
+    """The tokens and their routing fit each other and the experts."""
+    check_shapes(
+        gate_up=(up.weight, "E N H"),
+        x=(x, "... H"),
+        expert_ids=(expert_ids, "... K"),
+        weights=(weights, "... K"),
+    )
+    check_dtype("weights", weights.dtype, FLOATS)
+    check_dtype("expert_ids", expert_ids.dtype, INDICES)
+    check_row_count("expert_ids", expert_ids.numel())
 
 
 def unfused_ffn(
@@ -31,13 +45,7 @@ def unfused_ffn(
     post_norm: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
     """`expert_ffn` with any row-wise `activation`, and `post_norm(rows, their experts)` before the sum."""
-    check_shapes(
-        gate_up=(up.weight, "E N H"),
-        x=(x, "... H"),
-        expert_ids=(expert_ids, "... K"),
-        weights=(weights, "... K"),
-    )
-    check_dtype("weights", weights.dtype, FLOATS)
+    check_tokens(x, expert_ids, weights, up)
     num_experts = up.weight.shape[0]
     rows, plan = permute(matmul_operands(x=x)[0], expert_ids, num_experts)
     rows = activation(up(rows, plan.group_ends))

@@ -50,6 +50,7 @@ SPECIAL = {
     "glm4v_moe": _mrope(2, 1, 1),
     "glm5_next": {"qk_rope_head_dim": 0, **_SPARSE},
     "hy_v4_vl": _mrope(2, 1, 1),
+    "kolibri1_1": {"mlp_only_layers": []},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"head_dim": 8},
     "mimo_v2_flash": {"num_key_value_heads": 1, "head_dim": 24},

@@ -10,8 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from moe_kernels import ClampedSwiGLU, permute, unpermute
-from moe_kernels.modules import GroupedExpertFFN, MoELayer, lora
-from tests.oracle import assert_close, expert_loop
+from moe_kernels.modules import GroupedExpertFFN, MoELayer, lora, lora_step
+from tests.cases import poison_free_memory
+from tests.oracle import TOLERANCE, assert_close, expert_loop
+from tests.test_pytorch_flops import flops
 
 
 def attach_trained(model, rank=3, **options):
@@ -26,10 +28,10 @@ def two_layers(device="cpu", ffn_size=12):
     return nn.Sequential(*(MoELayer(16, ffn_size, 4, 2, device=device) for _ in range(2)))
 
 
-def routed(device, dtype=torch.float32, tokens=11):
+def routed(device, dtype=torch.float32, tokens=11, hidden=16):
     """Expert 1 is idle, and some slots have no expert."""
     ids = torch.tensor([-1, 0, 2, 3, 4], device=device)[torch.randint(5, (tokens, 2))]
-    x, weights = torch.randn(tokens, 16, device=device, dtype=dtype), torch.rand(tokens, 2, device=device)
+    x, weights = torch.randn(tokens, hidden, device=device, dtype=dtype), torch.rand(tokens, 2, device=device)
     return x.requires_grad_(), ids, weights.requires_grad_()
 
 
@@ -45,9 +47,9 @@ def merged_loop(experts, x, ids, weights):
     return expert_loop(x, gate_up, down, ids, weights, activation=experts.activation, **biases)
 
 
-def check_against_loop(experts, x, ids, weights, tolerance=1e-5, forward=None):
+def check_against_loop(experts, x, ids, weights, tolerance=1e-5, forward=None, trained=4):
     leaves = [x, weights, *(p for p in experts.parameters() if p.requires_grad)]
-    assert len(leaves) == 6
+    assert len(leaves) == 2 + trained
     d_out = torch.randn_like(x)
     got, want = (
         [out, *torch.autograd.grad(out, leaves, d_out.to(out.dtype))]
@@ -76,6 +78,54 @@ def test_options_of_the_experts_hold(options, tokens, device):
     for parameter in experts.parameters():
         nn.init.normal_(parameter, std=0.3)
     check_against_loop(attach_trained(experts), *routed(device, tokens=tokens))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rank", [1, 16])
+@pytest.mark.gpu
+def test_matches_the_loop_over_many_tiles(rank, dtype, device):
+    experts = GroupedExpertFFN(320, 288, 4, bias=True, device=device, dtype=dtype)
+    nn.init.normal_(experts.down_proj_bias)
+    arguments = routed(device, dtype, tokens=1001, hidden=320)
+    poison_free_memory(device)
+    check_against_loop(attach_trained(experts, rank), *arguments, tolerance=2 * TOLERANCE[dtype])
+
+
+def test_a_weight_that_is_unfrozen_again_gets_its_gradient(device):
+    experts, arguments = attach_trained(GroupedExpertFFN(16, 12, 4, device=device)), routed(device)
+    experts.down_proj.requires_grad_()
+    check_against_loop(experts, *arguments, trained=5)
+
+
+def test_flops_are_those_of_the_separate_matmuls(device):
+    experts, (x, ids, weights) = attach_trained(GroupedExpertFFN(16, 12, 4, device=device)), routed(device)
+    for tokens in (x, x.detach()):
+        separate = flops(lambda tokens=tokens: experts.on_sorted(*sorted_rows(tokens, ids)))
+        assert flops(lambda tokens=tokens: experts(tokens, ids, weights)) == separate
+
+
+def sorted_rows(x, ids):
+    rows, plan = permute(x, ids, 4)
+    return rows, plan.group_ends
+
+
+def test_the_ops_agree_with_their_fake_twins():
+    experts, (x, ids, weights) = attach_trained(GroupedExpertFFN(16, 12, 4)), routed("cpu")
+    factors = [p for p in experts.parameters() if p.requires_grad]
+    inputs, rest = (
+        [x, weights, *factors, *experts.tensors()],
+        ["silu", [1.0, 0.0, 0.0, 0.0, 1.0, 0.0], "reference"],
+    )
+    torch.library.opcheck(
+        lora_step.forward_op, (*inputs, ids, *rest), test_utils=("test_schema", "test_faketensor")
+    )
+    with torch.no_grad():
+        out, *kept = lora_step.forward_op(*inputs, ids, *rest)
+        torch.library.opcheck(
+            lora_step.backward_op,
+            (out, inputs, kept, True, *rest),
+            test_utils=("test_schema", "test_faketensor"),
+        )
 
 
 def test_on_sorted_uses_the_adapters(device):

@@ -1,12 +1,13 @@
 """LoRA on transformers' experts, against their eager code on merged weights."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 
 from moe_kernels.modules import lora
-from tests.hf_models import assert_same, causal_lm, results, token_ids, trainer, transformers
+from tests.hf_models import assert_same, causal_lm, experts_of, results, token_ids, trainer, transformers
 from tests.oracle import assert_close
 from tests.test_lora import attach_trained
 
@@ -24,6 +25,16 @@ def test_merged_checkpoint_runs_in_plain_transformers(family, tmp_path, device):
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="eager")
     assert_close(adapted, plain.to(device)(ids).logits, 1e-4)
     assert torch.equal(model(ids).logits, plain(ids).logits)
+
+
+@pytest.mark.filterwarnings("ignore:moe_kernels.*runs unfused")
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_an_unknown_gate_takes_adapters_too(family, device):
+    model, ids = attach_trained(causal_lm(family).to(device).eval()), token_ids(device)
+    want = results(model, model(ids).logits)
+    for experts in experts_of(model):
+        experts._apply_gate = partial(type(experts)._apply_gate, experts)
+    assert_same(results(model, model(ids).logits), want)
 
 
 def test_gradients_equal_pefts(device):

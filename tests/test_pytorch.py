@@ -17,7 +17,7 @@ HIDDEN = 32
 
 
 def make_layer(device, kind="fused", dtype=torch.float32):
-    layer = MoELayer(HIDDEN, 16, 4, 2, bias=True, low_memory=kind == "low_memory", device=device, dtype=dtype)
+    layer = MoELayer(HIDDEN, 32, 4, 2, bias=True, low_memory=kind == "low_memory", device=device, dtype=dtype)
     if kind == "lora":
         lora.attach(layer, 8, freeze_rest=False)
     for parameter in layer.parameters():
@@ -171,7 +171,7 @@ def keeping(*names):
 @pytest.mark.parametrize("kind", ["fused", "low_memory", "lora"])
 @pytest.mark.parametrize(
     "options",
-    [{"use_reentrant": True}, {"use_reentrant": False}, keeping(), keeping("expert_ffn", "slice_m")],
+    [{"use_reentrant": True}, {"use_reentrant": False}, keeping(), keeping("expert_ffn", "lora_ffn")],
     ids=["reentrant", "non-reentrant", "selective-nothing", "selective-matmuls"],
 )
 def test_checkpointing_changes_no_gradient(options, kind, device):

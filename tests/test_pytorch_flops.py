@@ -75,7 +75,7 @@ def test_a_layer_counts_its_router_too(meta, device):
 
 
 def test_importing_the_formulas_is_quiet_without_triton():
-    script = "import sys; sys.modules['triton'] = None; import torch; torch.version.cuda = '13.0'; import moe_kernels"
+    script = "import sys, torch; sys.modules['triton'] = None; torch.version.cuda = '13'; import moe_kernels"
     done = subprocess.run(
         [sys.executable, "-c", script],
         capture_output=True,
