@@ -6,6 +6,7 @@ from functools import wraps
 import pytest
 import torch
 import torch_npu
+from torch.utils.checkpoint import DefaultDeviceType
 
 from moe_kernels.backends import ascend
 from tests.ascend import models
@@ -26,6 +27,9 @@ def install():
     patch, obstacle = pytest.MonkeyPatch(), ascend.obstacle
     patch.setattr(ascend, "obstacle", lambda device, dtype: obstacle(torch.device("npu"), dtype))
     patch.setattr(torch_npu._C, "_tensor_construct_from_storage", models.tiled_tensor)
+    # torch_npu makes checkpointing and the optimizers start the device, even for CPU tensors.
+    DefaultDeviceType.set_device_type("cpu")
+    patch.setattr(inspect.getmodule(torch.optim.Optimizer), "_get_foreach_kernels_supported_devices", list)
     for name, kernel in inspect.getmembers(ascend.AscendBackend, inspect.isfunction):
         patch.setattr(ascend.AscendBackend, name, under_npu_rules(kernel))
 

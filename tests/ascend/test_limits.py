@@ -87,6 +87,18 @@ def test_any_number_of_experts_per_token(device, top_k):
     assert_close(unpermute(*permute(x, ids, 3), weights), want)
 
 
+def test_a_running_sum_of_16_bit_rows_is_float32(device):
+    rows = torch.tensor([[256], [1]], dtype=torch.bfloat16, device=device)
+    inverse, total = torch.tensor([[0, 1]], dtype=torch.int32, device=device), rows.new_zeros(1, 1).float()
+    assert get_backend("ascend", device).combine(rows, inverse, None, total).item() == 257
+
+
+def test_totals_that_fall_or_overshoot_never_reach_the_operator(device):
+    a, b = torch.ones(4, 1, device=device), torch.arange(4.0, device=device).view(4, 1, 1)
+    ends = torch.tensor([-3, 2, 1, 9], device=device)
+    assert grouped_matmul_slice_m(a, b, ends).flatten().tolist() == [1, 1, 3, 3]
+
+
 @pytest.mark.parametrize("bits", [24, 25])
 def test_keys_that_float32_cannot_tell_apart_are_sorted_as_integers(device, bits):
     keys = 2**bits - 1 - torch.arange(8, device=device)[None]

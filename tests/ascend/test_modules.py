@@ -1,12 +1,14 @@
 """The code above the back ends suits an NPU: it names no other device, and uses operators that an NPU has."""
 
 import copy
+import json
 import re
 from pathlib import Path
 
 import pytest
 import torch
 
+from benchmarks.__main__ import main as benchmark
 from moe_kernels import use_backend
 from moe_kernels.activations import resolve_activation
 from moe_kernels.backends import get_backend
@@ -104,6 +106,16 @@ def test_a_recipe_trains_as_on_the_reference(ascend, npu_rules, tmp_path, monkey
         assert column(train(tmp_path / "ascend", "--train.dtype", dtype)) == pytest.approx(
             want, rel=tolerance
         )
+
+
+def test_the_benchmark_runs_and_finds_our_results_right(npu_rules, tmp_path):
+    shape, out = "tokens=32,hidden=16,ffn=8,experts=2,top_k=2", tmp_path / "run.json"
+    options = ["--backend=ascend", "--shrink=4096", "--rounds=1", "--seconds=1e-4", f"--out={out}"]
+    with npu_rules(may_wait=True):
+        benchmark(["--shapes", shape, *options])
+    results = json.loads(out.read_text())["results"]
+    assert results and all(result["rows"]["ours"]["repeatable"] for result in results)
+    assert not [row for result in results for row in result["rows"].values() if "failed" in row]
 
 
 @pytest.mark.parametrize("experts", [4, 1030])
