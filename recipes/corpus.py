@@ -106,13 +106,16 @@ def _files(path: Path) -> list[Path]:
     visible = [
         file
         for file in sorted(path.rglob("*"), key=lambda file: (file.as_posix().lower(), file.as_posix()))
-        if file.is_file() and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        if (file.is_file() or file.is_symlink())
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
     ]
     skipped = [file for file in visible if file.suffix.lower() not in known]
     if len(skipped) == len(visible):
         raise InputError(f"data: {path} holds no file that ends in {', '.join(known)}")
     if skipped:
-        log.warning("skipping %d file(s) with an unknown suffix, such as %s", len(skipped), skipped[0])
+        log.warning(
+            "skipping %d file(s) or link(s) without a known suffix, such as %s", len(skipped), skipped[0]
+        )
     return [file for file in visible if file.suffix.lower() in known]
 
 

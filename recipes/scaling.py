@@ -36,10 +36,8 @@ def scaled(recipe: Recipe, name: str) -> Settings:
     for key in ("model.dense_ffn_size", "moe.ffn_size", "moe.shared_ffn_size"):
         small[key] = min(full[key], unit * max(round(full[key] * ratio / unit), 1))
     small["model.heads"], small["model.kv_heads"] = max(small["model.hidden_size"] // unit, 1), 0
-    small["model.dense_layers"] = min(full["model.dense_layers"], 1)
-    small["model.moe_every"] = min(
-        full["model.moe_every"], small["model.layers"] - small["model.dense_layers"]
-    )
+    dense = small["model.dense_layers"] = min(full["model.dense_layers"], 1)
+    small["model.moe_every"] = min(full["model.moe_every"], small["model.layers"] - dense)
     small["train.accumulation"] = 1
     if not recipe.data.paths:
         small["model.vocab_size"] = BYTE_VALUES

@@ -1,6 +1,7 @@
 """Recipe files and command-line values → checked settings such as `{"train.steps": 300}` → a `Recipe`."""
 
 import math
+import os
 import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -83,7 +84,9 @@ def _leaves(table: dict, prefix: str = "") -> Iterator[tuple[str, object]]:
 def _absolute(settings: Settings, folder: Path) -> Settings:
     if "data.paths" in settings:
         paths = (folder / Path(path).expanduser() for path in settings["data.paths"])
-        settings["data.paths"] = tuple(str(path.resolve()) for path in paths)
+        settings["data.paths"] = tuple(
+            map(os.path.abspath, paths)
+        )  # a link keeps its name, and so its suffix
     return settings
 
 

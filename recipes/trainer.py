@@ -74,9 +74,8 @@ class Trainer:
             for _ in range(length):
                 window = torch.tensor([tokens[-self.config.seq_len :]], device=self.ranks.device)
                 logits = self._logits(window)[0, -1, :vocab_size].float().cpu()
-                tokens.append(
-                    int(torch.multinomial((logits / _TEMPERATURE).softmax(0), 1, generator=generator))
-                )
+                chances = (logits / _TEMPERATURE).softmax(0)
+                tokens.append(int(torch.multinomial(chances, 1, generator=generator)))
         return tokens
 
     def _logits(self, tokens: Tensor) -> Tensor:
@@ -91,11 +90,10 @@ class Trainer:
 
     def _load(self) -> Record:
         layers = routing_statistics(self.model, self.ranks.group).values()
+        imbalances = torch.stack([layer.imbalance for layer in layers]).tolist()
         return {
             "dropped": torch.stack([layer.dropped for layer in layers]).mean().item(),
-            "max_load": [
-                round(value, 3) for value in torch.stack([layer.imbalance for layer in layers]).tolist()
-            ],
+            "max_load": [round(imbalance, 3) for imbalance in imbalances],
             "expert_load": torch.stack([layer.load for layer in layers]).tolist(),
         }
 

@@ -11,6 +11,7 @@ import torch
 from moe_kernels.recipes.batches import split
 from moe_kernels.recipes.config import DataConfig
 from moe_kernels.recipes.corpus import open_corpus
+from moe_kernels.recipes.settings import read_options
 from tests.recipes.runs import MICRO, recipe
 
 LINES = ["  naïve café", "雪\u2028 and 😀", 'a "quoted" word']
@@ -57,6 +58,13 @@ def test_a_folder_is_read_in_name_order_without_hidden_or_foreign_files(caplog):
         Path("data", name).write_text(text)
     assert bytes(tokens("data", text_key="body")) == b"1\n2\n3\n"
     assert "f.png" in caplog.text
+
+
+def test_a_link_is_read_by_its_own_suffix():
+    """Download caches link `train.jsonl` to a file that is named by its hash."""
+    Path("3f9a").write_text('{"text": "a"}')
+    Path("train.jsonl").symlink_to("3f9a")
+    assert bytes(tokens(*read_options({"data.paths": ["train.jsonl"]})["data.paths"])) == b"a\n"
 
 
 def test_token_files_are_joined_end_to_end():

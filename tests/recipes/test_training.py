@@ -1,11 +1,13 @@
 """What a run computes and writes."""
 
 import math
+from functools import partialmethod
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from moe_kernels.backends import requested_backend
 from moe_kernels.recipes.metrics import read_metrics
@@ -70,23 +72,20 @@ def test_the_rate_warms_up_and_decays(decay, shares):
     assert [learning_rate(config, step) / 0.01 for step in (1, 2, 3, 6)] == pytest.approx([0.5, 1, *shares])
 
 
-@pytest.mark.parametrize(("key", "value"), [("dtype", "bfloat16"), ("compile", "true")])
-def test_bfloat16_and_compile_follow_the_plain_curve(key, value, tmp_path, no_picture, monkeypatch, device):
-    graphs, compile_module = [], torch.nn.Module.compile
-    if device.type == "cpu":  # where Inductor would spend a minute in the C++ compiler
-        aot_eager = torch._dynamo.lookup_backend("aot_eager")
+def test_bfloat16_follows_the_float32_curve(tmp_path, no_picture):
+    wide, narrow = (column(train(tmp_path / name, "--train.dtype", name)) for name in ("float32", "bfloat16"))
+    assert narrow == pytest.approx(wide, rel=5e-3)
+    assert narrow != wide
 
-        def counting(graph, inputs):
-            graphs.append(graph)
-            return aot_eager(graph, inputs)
 
-        monkeypatch.setattr(torch.nn.Module, "compile", lambda self: compile_module(self, backend=counting))
-    plain, other = (
-        column(train(tmp_path / "plain")),
-        column(train(tmp_path / "other", f"--train.{key}", value)),
-    )
-    assert other == pytest.approx(plain, rel=5e-3)
-    assert other != plain or graphs
+def test_compiled_blocks_follow_the_plain_curve(tmp_path, no_picture, monkeypatch, device):
+    counter = CompileCounterWithBackend(
+        "aot_eager" if device.type == "cpu" else "inductor"
+    )  # C++ is slow to build
+    monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(torch.nn.Module.compile, backend=counter))
+    compiled = column(train(tmp_path / "compiled", "--train.compile"))
+    assert compiled == pytest.approx(column(train(tmp_path / "plain")), rel=1e-4)
+    assert counter.frame_count == 1  # for all blocks, steps and evaluations
 
 
 def test_the_chosen_back_end_is_in_force(tmp_path, no_picture, monkeypatch):
