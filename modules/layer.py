@@ -86,8 +86,9 @@ class MoELayer(nn.Module):
                 its `scale`. A shared expert starts out adding nothing.
         """
         dense = DenseWeights.of(mlp, options.get("activation", "swiglu"))
-        found = {"bias": dense.has_bias, "device": dense.down.device, "dtype": dense.down.dtype}
-        layer = cls(*dense.down.shape, num_experts, top_k, **found | options)  # type: ignore[call-arg]
+        hidden_size, ffn_size = dense.down.shape
+        found: dict = {"bias": dense.has_bias, "device": dense.down.device, "dtype": dense.down.dtype}
+        layer = cls(hidden_size, ffn_size, num_experts, top_k, **found | options)
         dense.fill(layer)
         return layer
 

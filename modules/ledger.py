@@ -60,7 +60,7 @@ class Ledger(nn.Module):
 
     def add_counts(self, chosen: Tensor, load: Tensor) -> None:
         """Enter one call's `[E]` slots for each expert, before and after drops."""
-        self._add(self.counts, torch.stack([chosen, chosen, load]))
+        self._add(self.counts, chosen if load is chosen else torch.stack([chosen, chosen, load]))
 
     def pool(self, chosen: Tensor) -> Tensor:
         """Enter one call's `[E]` slots in the global batch, and return this rank's slots in it so far."""

@@ -32,23 +32,27 @@ def _graph_is_retained() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def _leave_grad(grad: Tensor, places: Sequence[Tensor]) -> Tensor:
+def _leave_grad(grad: Tensor, places: Sequence[Tensor]) -> None:
     """Through `.data`, because compiled code has saved the places for backward and checks their versions."""
     places = [place.data for place in places]
     torch._foreach_copy_(places, [grad.detach()] * len(places))
     _after_backward(partial(torch._foreach_zero_, places))
+
+
+@torch.library.custom_op("moe_kernels::leave_loss_grad", mutates_args=())
+def _leave_grad_op(grad: Tensor, places: Sequence[Tensor]) -> Tensor:
+    _leave_grad(grad, places)
     return grad.clone()
 
 
-def _find_grad(d_weights: Tensor, d_loss: Tensor, place: Tensor) -> Tensor:
+@torch.library.custom_op("moe_kernels::find_loss_grad", mutates_args=())
+def _find_grad_op(d_weights: Tensor, d_loss: Tensor, place: Tensor) -> Tensor:
     """`d_weights` is here only to stop the compiler from reading the place during the forward pass."""
     return torch.where(d_loss != 0, d_loss, place)
 
 
-_leave_grad_op = torch.library.custom_op("moe_kernels::leave_loss_grad", _leave_grad, mutates_args=())
 _leave_grad_op.register_fake(lambda grad, places: torch.empty_like(grad))
-_find_grad_op = torch.library.custom_op("moe_kernels::find_loss_grad", _find_grad, mutates_args=())
-_find_grad_op.register_fake(_find_grad)
+_find_grad_op.register_fake(lambda d_weights, d_loss, place: d_loss + place)
 
 
 class _Tie(torch.autograd.Function):
@@ -57,12 +61,16 @@ class _Tie(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, loss: Tensor, place: Tensor) -> tuple[Tensor, Tensor]:
         ctx.place, ctx.compiled = place, torch.compiler.is_compiling()
-        return weights.clone(), loss.clone()
+        if ctx.compiled:
+            return weights.clone(), loss.clone()
+        ctx.set_materialize_grads(False)
+        return weights.detach(), loss.detach()
 
     @staticmethod
-    def backward(ctx: Any, d_weights: Tensor, d_loss: Tensor) -> tuple[Tensor, Tensor, None]:
-        find = _find_grad_op if ctx.compiled else _find_grad
-        return d_weights, find(d_weights, d_loss, ctx.place), None
+    def backward(ctx: Any, d_weights: Tensor, d_loss: Tensor | None) -> tuple[Tensor, Tensor, None]:
+        if ctx.compiled:  # where an absent gradient arrives as zeros
+            return d_weights, _find_grad_op(d_weights, d_loss, ctx.place), None
+        return d_weights, ctx.place if d_loss is None else d_loss, None
 
 
 class _Leave(torch.autograd.Function):
@@ -179,7 +187,8 @@ def collect(books: list[LossBook]) -> Tensor:
     if tracing and torch.is_grad_enabled() and any(book.reentrant for book in books):
         return torch.compiler.disable(collect)(books)
     losses: list = [book.latest if tracing else book.close() for book in books]
-    total = torch.stack([loss.to(losses[-1].device) for loss in losses]).sum()
+    *others, last = losses
+    total = torch.stack([loss.to(last.device) for loss in losses]).sum() if others else last.clone()
     if total.requires_grad and tracing:
         return _Leave.apply(total, [book.grad for book in books])
     if total.requires_grad:

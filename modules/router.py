@@ -23,6 +23,7 @@ from moe_kernels.modules.routing import (
 from moe_kernels.modules.scores import SCORES
 from moe_kernels.modules.settings import check_router
 from moe_kernels.permutation import as_matrix
+from moe_kernels.softmax_routing import can_fuse, softmax_routing
 from moe_kernels.top_k import top_k
 
 
@@ -131,40 +132,67 @@ class TopKRouter(nn.Module):
         real = real_tokens(x, mask)
         real = None if real is None else as_matrix(real)
         logits = self._logits(x, real)
-        scores = SCORES[self.score].value(logits)
-        tokens = x.new_full((), logits.shape[0], dtype=torch.int64) if real is None else real.sum()
         self.ledger.follow(x.device)
-
-        if expert_ids is None:
-            chosen, ids = self._choose(logits.detach(), scores.detach(), real, tokens)
-        else:
+        if expert_ids is not None:
             check_shapes(x=(x, "... H"), expert_ids=(expert_ids, "... K"))
             check_dtype("expert_ids", expert_ids.dtype, (torch.uint8, torch.int16, *INDICES))
-            chosen = ids = fill_padding(as_matrix(expert_ids).long(), real, NO_EXPERT)
-        gaps = (
-            real is not None
-            or expert_ids is not None
-            or bool(self.round_to)
-            or self.selection == "expert_choice"
-        )
-        weights = self._weigh(logits, scores, ids, gaps)
-        if self.capacity_factor is not None and expert_ids is None:
-            capacity = selection.share(tokens, self.top_k * self.capacity_factor, self.num_experts)
-            priority = weights.detach() if self.drop == "weight" else None
-            ids = selection.drop_overflow(ids, self.num_experts, capacity, priority)
-            weights = weights.masked_fill(ids == NO_EXPERT, 0)
-
-        slots = slots_per_expert(chosen, self.num_experts)
-        counts = slots.sum(0)
-        self.ledger.add_counts(
-            counts, counts if ids is chosen else slots_per_expert(ids, self.num_experts).sum(0)
-        )
-        terms = self._balance_losses(logits, scores, slots, counts, real, tokens, x.shape[:-1])
-        if self.z_loss:
-            terms.append(self.z_loss * losses.z_loss(fill_padding(logits.logsumexp(1, True), real), tokens))
+            expert_ids = fill_padding(as_matrix(expert_ids).long(), real, NO_EXPERT)
+        if expert_ids is None and self._is_plain() and can_fuse(logits, self.top_k):
+            settings = self.top_k, self.normalize, self.scale, self.balance_loss, self.z_loss
+            ids, weights, counts, loss = softmax_routing(logits, self.selection_bias, real, *settings)
+            self.ledger.add_counts(counts, counts)
+            terms = [loss] if self.balance_loss or self.z_loss else []
+        else:
+            ids, weights, terms = self._route(logits, real, expert_ids, x.shape[:-1])
         if terms:
             weights = self.ledger.add_loss(weights, sum(terms[1:], terms[0]))
         return Routing(*(with_leading_axes(t, x) for t in (ids, weights, logits)))
+
+    def _is_plain(self) -> bool:
+        """The settings are those that `softmax_routing` covers."""
+        choice = self.score, self.selection, self.top_groups, self.bias_rule
+        extras = self.round_to, self.capacity_factor, self.sequence_balance_loss, self.global_balance_loss
+        return choice == ("softmax", "top_k", self.num_groups, "sign") and not any(extras)
+
+    def _route(
+        self, logits: Tensor, real: Tensor | None, replayed: Tensor | None, shape: torch.Size
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The general path: the ids, the weights and the weighted losses."""
+        experts, scores = self.num_experts, SCORES[self.score].value(logits)
+        tokens = logits.new_full((), logits.shape[0], dtype=torch.int64) if real is None else real.sum()
+        if replayed is None:
+            chosen, ids = self._choose(logits.detach(), scores.detach(), real, tokens)
+        else:
+            chosen = ids = replayed
+        complete = real is None and replayed is None and ids is chosen and self.selection != "expert_choice"
+        weights = self._weigh(logits, scores, ids, None if complete else is_routed(ids, experts))
+        if self.capacity_factor is not None and replayed is None:
+            capacity = selection.share(tokens, self.top_k * self.capacity_factor, experts)
+            ids = selection.drop_overflow(
+                ids, experts, capacity, weights.detach() if self.drop == "weight" else None
+            )
+            weights = weights.masked_fill(ids == NO_EXPERT, 0)
+
+        slots = slots_per_expert(chosen, experts)
+        counts = slots.sum(0)
+        self.ledger.add_counts(counts, counts if ids is chosen else slots_per_expert(ids, experts).sum(0))
+        terms = []
+        if self.balance_loss or self.sequence_balance_loss or self.global_balance_loss:
+            probs = fill_padding(self._probabilities(logits, scores), real)
+        if self.balance_loss:
+            terms.append(self.balance_loss * losses.balance(probs.sum(0), counts, tokens))
+        if self.sequence_balance_loss:
+            terms.append(self.sequence_balance_loss * losses.sequence_balance(probs, slots, real, shape))
+        if self.global_balance_loss:  # ranks need not evaluate in step, so only training communicates
+            pooled, group = (
+                (self.ledger.pool(counts), self.process_group) if self.training else (counts, None)
+            )
+            terms.append(
+                self.global_balance_loss * losses.global_balance(probs.sum(0), pooled, tokens, group)
+            )
+        if self.z_loss:
+            terms.append(self.z_loss * losses.z_loss(fill_padding(logits.logsumexp(1, True), real), tokens))
+        return ids, weights, terms
 
     def _logits(self, x: Tensor, real: Tensor | None) -> Tensor:
         weight = self.weight
@@ -200,9 +228,8 @@ class TopKRouter(nn.Module):
     def _probabilities(self, logits: Tensor, scores: Tensor) -> Tensor:
         return scores if self.score == "softmax" else SCORES[self.score].log(logits).softmax(1)
 
-    def _weigh(self, logits: Tensor, scores: Tensor, ids: Tensor, gaps: bool) -> Tensor:
-        """The slots' weights. With `gaps`, some slots may have no expert, and those get 0."""
-        routed = is_routed(ids, self.num_experts) if gaps else None
+    def _weigh(self, logits: Tensor, scores: Tensor, ids: Tensor, routed: Tensor | None) -> Tensor:
+        """The slots' weights. Those that `routed` leaves out get 0."""
         ids = fill_padding(ids, routed)
         if self.normalize:
             logs = SCORES[self.score].log(logits.gather(1, ids))
@@ -210,32 +237,6 @@ class TopKRouter(nn.Module):
         else:
             weights = scores.gather(1, ids)
         return fill_padding(weights if self.scale == 1 else weights * self.scale, routed)
-
-    def _balance_losses(
-        self,
-        logits: Tensor,
-        scores: Tensor,
-        slots: Tensor,
-        counts: Tensor,
-        real: Tensor | None,
-        tokens: Tensor,
-        shape: torch.Size,
-    ) -> list[Tensor]:
-        if not (self.balance_loss or self.sequence_balance_loss or self.global_balance_loss):
-            return []
-        probs, terms = fill_padding(self._probabilities(logits, scores), real), []
-        if self.balance_loss:
-            terms.append(self.balance_loss * losses.balance(probs.sum(0), counts, tokens))
-        if self.sequence_balance_loss:
-            terms.append(self.sequence_balance_loss * losses.sequence_balance(probs, slots, real, shape))
-        if self.global_balance_loss:  # ranks need not evaluate in step, so only training communicates
-            so_far, group = (
-                (self.ledger.pool(counts), self.process_group) if self.training else (counts, None)
-            )
-            terms.append(
-                self.global_balance_loss * losses.global_balance(probs.sum(0), so_far, tokens, group)
-            )
-        return terms
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Casts leave the selection bias alone: in 16 bits its small steps would be rounded away."""

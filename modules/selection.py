@@ -60,17 +60,15 @@ def even_bias(scores: Tensor, bias: Tensor, k: int, real: Tensor | None, tokens:
 
 
 def choose_tokens(scores: Tensor, quota: Tensor, slots: int, real: Tensor | None) -> Tensor:
-    """`[T, slots]` ids, where each expert takes its `quota` (`[E]`, or one for all) of the best tokens.
+    """`[T, slots]` ids, where each expert takes its `quota` best tokens.
 
     A token that more than `slots` experts take keeps those that it scores highest.
     """
     scores = fill_padding(_finite(scores), real, -torch.inf)
     order = radix_sort(scores.T, descending=True)[1]
-    within = torch.arange(scores.shape[0], device=scores.device) < quota[..., None]
+    within = torch.arange(scores.shape[0], device=scores.device) < quota
     taken = torch.empty_like(order, dtype=torch.bool).scatter_(1, order, within.expand(order.shape)).T
-    scores = scores.masked_fill(~taken, -torch.inf)
-    ids = top_k(scores, slots)
-    return ids.masked_fill(scores.gather(1, ids) == -torch.inf, NO_EXPERT)
+    return _best_taken(scores, taken, slots)
 
 
 def round_to_tiles(
@@ -80,11 +78,23 @@ def round_to_tiles(
 
     An expert sheds its weakest tokens, or takes the best of those that did not choose it.
     """
-    chosen = slots_per_expert(ids, scores.shape[1])
-    quota = (chosen.sum(0) + tile // 2) // tile * tile
-    quota = torch.where(quota > tokens, quota - tile, quota)
-    # Scores lie in [0, 1], so every token that chose the expert comes before every other.
-    return choose_tokens(scores.nan_to_num(0.0) - 2 * (chosen == 0), quota, slots, real)
+    chosen, scores = slots_per_expert(ids, scores.shape[1]) > 0, _finite(scores)
+    counts = chosen.sum(0)
+    quota = (counts + tile // 2) // tile * tile
+    change = torch.where(quota > tokens, quota - tile, quota) - counts
+    # Fewer than `tile` tokens change sides, so a short list of candidates spares sorting them all.
+    urgency = torch.where(chosen, -scores, scores).masked_fill(chosen == (change > 0), -torch.inf)
+    urgency = F.pad(fill_padding(urgency, real, -torch.inf).T, (0, tile), value=-torch.inf).contiguous()
+    moves = torch.arange(tile, device=ids.device) < change.abs()[:, None]
+    moved = torch.zeros_like(urgency, dtype=torch.bool).scatter_(1, urgency.topk(tile).indices, moves)
+    return _best_taken(scores, chosen ^ moved[:, :-tile].T, slots)
+
+
+def _best_taken(scores: Tensor, taken: Tensor, slots: int) -> Tensor:
+    """`[T, slots]` ids: each token's best experts among those that have `taken [T, E]` it."""
+    scores = torch.where(taken, scores, -torch.inf)
+    ids = top_k(scores, slots)
+    return ids.masked_fill(scores.gather(1, ids) == -torch.inf, NO_EXPERT)
 
 
 def drop_overflow(ids: Tensor, num_experts: int, capacity: Tensor, priority: Tensor | None) -> Tensor:

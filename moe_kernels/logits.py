@@ -49,5 +49,6 @@ class _Logits(torch.autograd.Function):
         grad = grad.to(x.dtype)
         with _without_autocast(x.device):
             d_x = grad @ weight.to(x.dtype) if ctx.needs_input_grad[0] else None
-            d_weight = _wide_matmul(grad.T, x).to(weight.dtype) if ctx.needs_input_grad[1] else None
+            matmul = torch.mm if weight.dtype == x.dtype else _wide_matmul
+            d_weight = matmul(grad.T, x) if ctx.needs_input_grad[1] else None
         return d_x, d_weight

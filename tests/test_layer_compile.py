@@ -24,7 +24,8 @@ def compiler(device):
 
 def step(layer, run, x, *arguments):
     """All that a training step gives. `run` returns the result, and the loss if it takes that itself."""
-    x = x.detach().requires_grad_()
+    x = x.requires_grad_()
+    x.grad = None
     out = run(x, *arguments)
     out, loss = out if isinstance(out, tuple) else (out, aux_loss(layer))
     (3 * (out.square().sum() + loss)).backward()
@@ -42,7 +43,7 @@ def test_token_counts_compile_only_a_few_times(device, compiler):
     layer = make_layer(device, shared=4, **SETTINGS["groups"], **EVERY_LOSS)
     twin, compiled = (
         copy.deepcopy(layer),
-        torch.compile(layer, fullgraph=True, dynamic=True, backend=compiler),
+        torch.compile(layer, fullgraph=True, backend=compiler),
     )
     frames = []
     for length in [0, *range(20, 70)]:
@@ -57,7 +58,8 @@ def test_each_way_of_choosing_is_one_graph(device, name):
     torch.compiler.reset()
     layer, x = make_layer(device, **SETTINGS[name]), torch.randn(30, H, device=device)
     twin = copy.deepcopy(layer)
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="eager")
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    torch._dynamo.mark_dynamic(x, 0)
     assert_all_close(step(layer, compiled, x), step(twin, twin, x))
 
 

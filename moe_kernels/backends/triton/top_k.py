@@ -10,6 +10,15 @@ from moe_kernels.backends.triton.launch import cdiv, launch, power_of_two
 _TILE = 1024  # scores for each warp: one warp to a row keeps the reductions out of shared memory
 
 
+@triton.jit
+def take_best(values: tl.tensor, free: tl.tensor, column: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's best free column, and what is free after it. A value of -inf or NaN can still be taken."""
+    values = tl.where(free & (values == values), values, float("-inf"))
+    tied = free & (values == tl.max(values, 1)[:, None])
+    winner = tl.min(tl.where(tied, column, column.shape[1]), 1)[:, None]
+    return winner, free & (column != winner)
+
+
 @triton.jit(do_not_specialize=["rows", "k"])
 def _top_k_kernel(
     scores: tl.tensor,
@@ -26,14 +35,10 @@ def _top_k_kernel(
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (row[:, None] < rows) & (column < columns)
     values = tl.load(scores + row[:, None] * row_stride + column.to(tl.int64) * column_stride, inside)
-    values = values.to(tl.float32)
-    values = tl.where(values == values, values, float("-inf"))
-    free = inside  # kept apart from the values, since a score of -inf can still be chosen
+    values, free = values.to(tl.float32), inside
     for place in range(k):
-        best = tl.max(tl.where(free, values, float("-inf")), 1)
-        winner = tl.min(tl.where(free & (values == best[:, None]), column, COLUMNS), 1)
-        tl.store(out + row * k + place, winner, row < rows)
-        free &= column != winner[:, None]
+        winner, free = take_best(values, free, column)
+        tl.store(out + row[:, None] * k + place, winner, row[:, None] < rows)
 
 
 def top_k(scores: Tensor, k: int) -> Tensor:
