@@ -12,8 +12,7 @@ from benchmarks.measure import OURS, TOLERANCE, Case, Forward, Work
 from benchmarks.shapes import Shape
 from benchmarks.timing import best_device
 from moe_kernels import grouped_matmul_slice_k, grouped_matmul_slice_m, radix_sort, strided_cat
-from moe_kernels.backends import requested_backend
-from moe_kernels.permutation import plan_op
+from moe_kernels.backends import get_backend, requested_backend
 
 TORCH = "torch-eager"
 PLAN_EXPERTS, PLAN_TOP_K = 128, 8
@@ -34,10 +33,12 @@ def primitive_cases(shapes: dict[str, Shape], shrink: int) -> Iterator[Case]:
     for dtype in (torch.bfloat16, torch.int64):
         label = f"{str(dtype).removeprefix('torch.')} {list(lengths[1])}"
         yield Case("sort", label, partial(_sort, lengths[1], dtype))
-    for size in lengths:
-        yield Case("sort-8-bits", f"int32 {list(size)}", partial(_sort, size, torch.int32, key_bits=8))
+    for name, size in itertools.product(("int32", "int64"), lengths):
+        keys = partial(_sort, size, getattr(torch, name), key_bits=8)
+        yield Case("sort-8-bits", f"{name} {list(size)}", keys)
     for layout, count, rows in [
         ("contiguous", 8, 16384),
+        ("contiguous", 64, 2048),
         ("contiguous", 512, 256),
         ("sliced", 8, 16384),
         ("transposed", 8, 16384),
@@ -57,8 +58,9 @@ def _exact(ours: Forward, theirs: Forward) -> Work:
 
 def _plan(tokens: int) -> Work:
     def ours() -> tuple[Tensor, Tensor]:
-        order, _, _, group_ends = plan_op(expert_ids, PLAN_EXPERTS, requested_backend())
-        return order, group_ends
+        # As the layer makes it: inside the op of the whole step, with no op of its own.
+        plan = get_backend(requested_backend(), expert_ids.device).plan(expert_ids, PLAN_EXPERTS)
+        return plan.order, plan.group_ends
 
     def argsort_and_counts() -> tuple[Tensor, Tensor]:
         slots = expert_ids.flatten()

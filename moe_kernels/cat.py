@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moe_kernels.backends import get_backend, requested_backend
 from moe_kernels.checks import check_tensors
+from moe_kernels.library import light_op
 from moe_kernels.sort import wrap_dim
 
 
@@ -113,14 +114,14 @@ def _new_result(
     return tensors[0].new_empty(shape, dtype=dtype)
 
 
-@torch.library.custom_op("moe_kernels::cat", mutates_args=())
+@light_op("cat")
 def cat_op(tensors: list[Tensor], dim: int, shape: list[int], dtype: torch.dtype, backend: str) -> Tensor:
     out = _new_result(tensors, dim, shape, dtype, backend)
     get_backend(backend, out.device).cat(tensors, dim, out)
     return out
 
 
-cat_op.register_fake(_new_result)
+torch.library.register_fake(cat_op, _new_result)
 
 
 @torch.library.custom_op("moe_kernels::cat_into", mutates_args=("out",))
@@ -141,4 +142,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple:
     return [part.real if real else part for part, real in parts], None, None, None, None
 
 
-cat_op.register_autograd(_backward, setup_context=_save)
+torch.library.register_autograd(cat_op, _backward, setup_context=_save)

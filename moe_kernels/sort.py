@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moe_kernels.backends import get_backend, requested_backend
 from moe_kernels.checks import FLOATS, INDICES, MAX_ROWS, check_dtype, check_tensors
+from moe_kernels.library import light_op, needs_dispatcher
 
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, *INDICES)
 _KEYS = (*FLOATS, *_INTEGERS)
@@ -40,9 +41,10 @@ def radix_sort(
         _check_key_bits(key_bits, x.dtype)
     if x.dim() and x.shape[dim] >= MAX_ROWS:
         raise ValueError(f"x must have fewer than 2^30 elements along dim {dim}, got {x.shape[dim]}")
+    sort = sort_op if needs_dispatcher(x) else _sort
     if dim == rank - 1:
-        return sort_op(x, descending, key_bits, requested_backend())
-    values, indices = sort_op(x.movedim(dim, -1), descending, key_bits, requested_backend())
+        return sort(x, descending, key_bits, requested_backend())
+    values, indices = sort(x.movedim(dim, -1), descending, key_bits, requested_backend())
     return values.movedim(-1, dim).contiguous(), indices.movedim(-1, dim).contiguous()
 
 
@@ -64,15 +66,20 @@ def _check_key_bits(key_bits: int, dtype: torch.dtype) -> None:
         raise ValueError(f"key_bits must be between 0 and {8 * dtype.itemsize} for {dtype}, got {key_bits}")
 
 
-@torch.library.custom_op("moe_kernels::sort", mutates_args=())
-def sort_op(x: Tensor, descending: bool, key_bits: int | None, backend: str) -> tuple[Tensor, Tensor]:
-    shape = x.shape
+def _sort(x: Tensor, descending: bool, key_bits: int | None, backend: str) -> tuple[Tensor, Tensor]:
+    kernels, shape = get_backend(backend, x.device), x.shape
+    if len(shape) == 2:
+        return kernels.sort(x, descending, key_bits)
     rows = x.reshape(math.prod(shape[:-1]), shape[-1] if shape else 1)
-    values, indices = get_backend(backend, x.device).sort(rows, descending, key_bits)
-    return values.view(shape), indices.view(shape)
+    values, indices = kernels.sort(rows, descending, key_bits)
+    # Not views, which autograd would forbid to change in place.
+    return values.resize_(size=shape), indices.resize_(size=shape)
 
 
-@sort_op.register_fake
+sort_op = light_op("sort")(_sort)
+
+
+@torch.library.register_fake(sort_op)
 def _(x: Tensor, descending: bool, key_bits: int | None, backend: str) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(x.shape, dtype=torch.int64)
 
@@ -85,4 +92,4 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple:
     return torch.zeros_like(grad).scatter(-1, ctx.saved_tensors[0], grad), None, None, None
 
 
-sort_op.register_autograd(_backward, setup_context=_save)
+torch.library.register_autograd(sort_op, _backward, setup_context=_save)

@@ -4,8 +4,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from moe_kernels import radix_sort
+from moe_kernels.library import needs_dispatcher
 from moe_kernels.sort import sort_op
 from tests.views import DTYPES, FLOATS, assert_equal, random_values, views
 
@@ -70,7 +72,7 @@ def test_a_short_row_with_repeats(backend, device):
     check_sort(torch.randint(8, (24,), device=device))
 
 
-@pytest.mark.parametrize(("rows", "tiles"), [(37, 0.1), (3, 1), (2, 2), (2, 4.5)])
+@pytest.mark.parametrize(("rows", "tiles"), [(37, 0.1), (3, 1), (2, 2), (1, 4.5), (2, 4.5)])
 def test_rows_stay_apart(backend, device, tile, rows, tiles):
     check_sort(random_values([rows, int(tiles * tile)], torch.int16, device))
 
@@ -103,6 +105,21 @@ def test_first_and_second_derivatives(shape):
     x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x: radix_sort(x, 0)[0], x)
     assert torch.autograd.gradgradcheck(lambda x: radix_sort(x, 0)[0], x)
+
+
+def test_the_values_may_be_changed_in_place(backend, device):
+    x = torch.randn(5, device=device, requires_grad=True)
+    radix_sort(x)[0].mul_(2).sum().backward()
+    assert_equal(x.grad, torch.full_like(x, 2))
+
+
+def test_tracers_and_special_tensors_go_through_the_op(backend, device):
+    x = torch.randn(5, device=device)
+    assert not needs_dispatcher(x.cpu())
+    assert sort_op in [node.target for node in make_fx(lambda x: radix_sort(x))(x).graph.nodes]
+    assert radix_sort(x.to("meta"))[1].shape == x.shape
+    lazy_negative = torch.complex(x[:1], x[:1]).conj().imag
+    assert_equal(radix_sort(lazy_negative)[0], -x[:1])
 
 
 def test_opcheck(backend, device):

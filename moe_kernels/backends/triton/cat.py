@@ -19,9 +19,8 @@ from torch import Tensor
 from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch, power_of_two
 from moe_kernels.backends.triton.numerics import narrow
 
-Opaque = tuple
-_TILE_BYTES, _WARPS = 8192, 4
-_WIDTH, _TRANSPOSED_WIDTH = 512, 64
+_TILE_BYTES, _WARPS = 16384, 4
+_WIDTH, _TRANSPOSED_WIDTH = 512, 128
 _WORDS = 448  # of 8 bytes: with the other arguments, the 4 KiB that a launch can carry
 _GROUP = tl.constexpr(8)
 # Triton compiles anew for an argument of 1, a multiple of 16, or another width. `2 * n + _BIAS` is never one.
@@ -173,7 +172,7 @@ def _copy(axes: Sequence[_Axis], types: tuple, inputs: list[tuple], device: torc
         rest = (column[begin : begin + batch] for column in (sources, targets, lengths, *strides))
         words = [2 * value + bias for value in chain.from_iterable(zip(firsts, *rest, strict=True))]
         words += [2 * total + bias] * (batch * fields - len(words))  # records that no program reaches
-        launch(cat_kernel, device, total, (Opaque(words), sizes, out_strides), constants, num_warps=_WARPS)
+        launch(cat_kernel, device, total, (tuple(words), sizes, out_strides), constants, num_warps=_WARPS)
 
 
 def _element_types(dtype: torch.dtype, out: Tensor) -> tuple | None:

@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_kernels.backends.protocol import Plan
-from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch, power_of_two
-from moe_kernels.backends.triton.radix import MAX_BINS, MIN_BINS, WARPS, count_tile, place_tile, scan_table
+from moe_kernels.backends.triton.bitonic import WARPS
+from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch
+from moe_kernels.backends.triton.radix import MAX_BITS, MIN_BITS, count_tile, place_tile, scan_table
 
-MAX_EXPERTS = MAX_BINS - 1  # "no expert" takes the last bin
+MAX_EXPERTS = 2**MAX_BITS - 1  # "no expert" takes the last bin
 _LOG_TILE = 6 if INTERPRETED else 10
 _SIZES = ["slots", "top_k", "token_stride", "k_stride", "experts"]
 
@@ -77,7 +78,7 @@ def plan_place_kernel(
 def plan(expert_ids: Tensor, num_experts: int) -> Plan:
     """`Backend.plan` for up to `MAX_EXPERTS` experts."""
     slots, device = expert_ids.numel(), expert_ids.device
-    tiles, bins = cdiv(slots, 1 << _LOG_TILE), max(MIN_BINS, power_of_two(num_experts + 1))
+    tiles, bins = cdiv(slots, 1 << _LOG_TILE), 1 << max(MIN_BITS, num_experts.bit_length())
     order = expert_ids.new_empty(slots, dtype=torch.int32)
     result = Plan(
         order, order.new_empty(slots), order.new_empty(expert_ids.shape), order.new_empty(num_experts)

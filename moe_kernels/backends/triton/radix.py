@@ -2,7 +2,7 @@
 
 A row of keys is cut into tiles. A first kernel counts each tile's digits into a table `[tiles, bins]`, and a
 second puts each key after all lower digits and after its equals in earlier tiles. No program waits for
-another, and none uses an atomic on global memory.
+another.
 """
 
 from functools import cache
@@ -12,55 +12,33 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moe_kernels.backends.triton.bitonic import sort_digits
 from moe_kernels.backends.triton.launch import INTERPRETED, launch
 
-WARPS = 8
-MIN_BINS, MAX_BINS = 32, 1024
-_THREADS = tl.constexpr(32 if INTERPRETED else 32 * WARPS)
+MIN_BITS, MAX_BITS = 5, 10  # of a digit
 _FEW_TILES = tl.constexpr(4 if INTERPRETED else 128)  # so few that each program can sum the table for itself
 _SCAN_TILES, _SCAN_BINS = (4, 32) if INTERPRETED else (1024, 4)
-
-
-@triton.jit
-def _bitonic_sort(x: tl.tensor, LOG_RUN: tl.constexpr) -> tl.tensor:
-    """Sort every run of `2^LOG_RUN` integers in `x` with Batcher's network."""
-    size: tl.constexpr = x.shape[0]
-    lane = tl.arange(0, size)
-    for level in tl.static_range(1, LOG_RUN + 1):
-        # Every other run must fall. Inverting its bits lets all the comparisons point one way.
-        falling = -(lane >> level & 1) if level < LOG_RUN else 0
-        x ^= falling
-        for bit in tl.static_range(level - 1, -1, -1):
-            pairs = x.reshape(size >> bit + 1, 2, 1 << bit)
-            other = tl.sum(pairs, 1, keep_dims=True) - pairs
-            first = tl.arange(0, 2)[None, :, None] == 0
-            x = tl.where(first, tl.minimum(pairs, other), tl.maximum(pairs, other)).reshape(size)
-        x ^= falling
-    return x
-
-
-@triton.jit
-def sort_digits(digits: tl.tensor, LOG_RUN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Sort each run of `2^LOG_RUN` digits, `30 - LOG_RUN` bits at most, stably: digits and old lanes."""
-    size: tl.constexpr = digits.shape[0]
-    run: tl.constexpr = 1 << LOG_RUN
-    each: tl.constexpr = size // _THREADS
-    lane = tl.arange(0, size)
-    packed = digits << LOG_RUN | lane % run
-    if run < size:
-        packed = _bitonic_sort(packed, LOG_RUN)
-    else:
-        # Most comparisons are between near lanes, and cheapest within a thread. The transposition moves no
-        # data: it numbers each thread's own values consecutively.
-        packed = _bitonic_sort(packed.reshape(each, _THREADS).T.reshape(size), LOG_RUN)
-        packed = tl.gather(packed, lane, 0)  # back to consecutive threads, once for all that follows
-    return packed >> LOG_RUN, lane // run * run + (packed & run - 1)
 
 
 @triton.jit
 def count_tile(digits: tl.tensor, table: tl.tensor, BINS: tl.constexpr) -> None:
     """Fill this program's line of the table. Lanes past the row's end must hold the highest digit."""
     tl.store(table + tl.program_id(0).to(tl.int64) * BINS + tl.arange(0, BINS), tl.histogram(digits, BINS))
+
+
+@triton.jit
+def count_ahead(
+    digits: tl.tensor,
+    places: tl.tensor,
+    live: tl.tensor,
+    table: tl.tensor,
+    tiles: tl.tensor,
+    BINS: tl.constexpr,
+    LOG_TILE: tl.constexpr,
+) -> None:
+    """Add the next pass's digits of keys that go to `places` to that pass's table, which starts as zeros."""
+    table += (tl.program_id(0) // tiles * tiles).to(tl.int64) * BINS
+    tl.atomic_add(table + (places >> LOG_TILE) * BINS + digits, 1, live, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -84,7 +62,7 @@ def _scan(table: Tensor, programs: int, tiles: int, bins: int) -> None:
 @cache
 def _compile_scan(device: torch.device) -> None:
     """Compile on the first call, so that a longer row does not stall a later one."""
-    _scan(torch.empty(0, dtype=torch.int32, device=device), 1, 0, MIN_BINS)
+    _scan(torch.empty(0, dtype=torch.int32, device=device), 1, 0, 1 << MIN_BITS)
 
 
 def scan_table(table: Tensor, rows: int, tiles: int, bins: int) -> None:

@@ -9,19 +9,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moe_kernels.backends.triton.bitonic import WARPS, sort_digits
 from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch
 from moe_kernels.backends.triton.radix import (
-    MAX_BINS,
-    MIN_BINS,
-    WARPS,
+    MAX_BITS,
+    MIN_BITS,
+    count_ahead,
     count_tile,
     place_tile,
     scan_table,
-    sort_digits,
 )
 
-_LOG_TILE, _LOG_SHORT_TILE = (6, 5) if INTERPRETED else (12, 10)
-_RUN_TIME = ["rows", "length", "key_bits", "signed", "descending", "shift"]
+_LOG_TILE = 6 if INTERPRETED else 11
+_LOG_SHORT_TILES = range(5, 7) if INTERPRETED else range(10, 13)
+_AHEAD_TILES = 5 if INTERPRETED else 1024  # up to here, a launch costs more than counting with atomics
+_RUN_TIME = ["rows", "length", "key_bits", "signed", "descending", "shift", "ahead"]
 
 
 @triton.jit
@@ -108,6 +110,7 @@ def sort_place_kernel(
     descending: tl.tensor,
     shift: tl.tensor,
     table: tl.tensor,
+    ahead: tl.tensor,
     indices: tl.tensor,
     new_keys: tl.tensor,
     new_indices: tl.tensor,
@@ -120,7 +123,11 @@ def sort_place_kernel(
     found = tl.load(keys + (start + first) + lane, live)
     digits = _digit(_ordinal(found, signed, descending), live, key_bits, shift, BITS)
     _, lanes, places, _ = place_tile(digits, table, tiles, 1 << BITS, LOG_TILE)
-    tl.store(new_keys + start + places, tl.gather(found, lanes, 0), live)
+    found = tl.gather(found, lanes, 0)
+    tl.store(new_keys + start + places, found, live)
+    if ahead:
+        digits = _digit(_ordinal(found, signed, descending), live, key_bits, shift + BITS, BITS)
+        count_ahead(digits, places, live, table + (tl.num_programs(0) << BITS), tiles, 1 << BITS, LOG_TILE)
     # Between passes the indices are int32, in the front half of their buffers.
     narrow: tl.constexpr = tl.pointer_type(tl.int32)
     if shift == 0:
@@ -133,38 +140,44 @@ def sort_place_kernel(
         tl.store(new_indices + start + places, origins, live)
 
 
-def sort(keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
-    """`Backend.sort`."""
-    if keys.dtype == torch.bool:
-        values, indices = sort(keys.view(torch.uint8), descending, 1 if key_bits is None else key_bits)
-        return values.view(torch.bool), indices
-    keys, (rows, length), device = keys.contiguous(), keys.shape, keys.device
-    values, indices = keys.new_empty(rows, length), keys.new_empty(rows, length, dtype=torch.int64)
-    if length == 0:
-        return values, indices
-    signed = key_bits is None and keys.dtype.is_signed
-    key_bits = 8 * keys.element_size() if key_bits is None else key_bits
-    order = length, key_bits, int(signed), int(descending)
-    if length <= 1 << _LOG_TILE:
-        log_run = (length - 1).bit_length()
-        log_tile = max(log_run, _LOG_SHORT_TILE)
-        programs, arguments = cdiv(rows, 1 << log_tile - log_run), (keys, *order, rows, values, indices)
-        launch(sort_short_kernel, device, programs, arguments, (log_run, log_tile), num_warps=WARPS)
-        return values, indices
-
-    bits = (max(1 << key_bits, MIN_BINS) - 1).bit_length() if 1 << key_bits <= MAX_BINS else 8
-    passes, tiles, constants = max(cdiv(key_bits, bits), 1), cdiv(length, 1 << _LOG_TILE), (bits, _LOG_TILE)
-    table = keys.new_empty(rows * tiles << bits, dtype=torch.int32)
+def _sort_long(keys: Tensor, order: tuple[int, ...], values: Tensor, indices: Tensor) -> None:
+    (rows, length), device, key_bits = keys.shape, keys.device, order[1]
+    bits = max(key_bits, MIN_BITS) if key_bits <= MAX_BITS else 8
+    passes, tiles = cdiv(key_bits, bits) or 1, cdiv(length, 1 << _LOG_TILE)
+    programs, constants = rows * tiles, (bits, _LOG_TILE)
+    ahead = passes > 1 and programs <= _AHEAD_TILES
+    if ahead:
+        tables = keys.new_zeros(passes, programs << bits, dtype=torch.int32).unbind()
+    else:
+        tables = (keys.new_empty(programs << bits, dtype=torch.int32),) * passes
     buffers = [(values, indices)]  # the passes write to these in turn, and the last one to the result
     if passes > 1:
-        buffers.append((keys.new_empty(rows, length), indices.new_empty(cdiv(rows * length, 2))))
-    source = keys, indices
-    for done in range(passes):
-        target, shared = buffers[(passes - 1 - done) % 2], (source[0], *order, done * bits, table)
-        launch(sort_count_kernel, device, rows * tiles, shared, constants, num_warps=WARPS)
+        buffers.append((torch.empty_like(keys), indices.new_empty(cdiv(rows * length, 2))))
+    for done, table in enumerate(tables):
+        left, arguments = passes - 1 - done, (keys, *order, done * bits, table)
+        if done == 0 or not ahead:
+            launch(sort_count_kernel, device, programs, arguments, constants, num_warps=WARPS)
         scan_table(table, rows, tiles, 1 << bits)
-        launch(
-            sort_place_kernel, device, rows * tiles, (*shared, source[1], *target), constants, num_warps=WARPS
-        )
-        source = target
+        arguments += int(ahead and left > 0), indices, *buffers[left % 2]
+        launch(sort_place_kernel, device, programs, arguments, constants, num_warps=WARPS)
+        keys, indices = buffers[left % 2]
+
+
+def sort(keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
+    """`Backend.sort`."""
+    dtype = keys.dtype
+    if dtype == torch.bool:
+        values, indices = sort(keys.view(torch.uint8), descending, 1)
+        return values.view(dtype), indices
+    keys, (rows, length) = keys.contiguous(), keys.shape
+    values, indices = keys.new_empty(rows, length), keys.new_empty(rows, length, dtype=torch.int64)
+    signed = key_bits is None and dtype.is_signed
+    order = length, 8 * dtype.itemsize if key_bits is None else key_bits, int(signed), int(descending)
+    if length > 1 << _LOG_SHORT_TILES[-1] and rows:
+        _sort_long(keys, order, values, indices)
+    elif length:
+        log_run = (length - 1).bit_length()
+        log_tile = max(log_run, _LOG_SHORT_TILES[0])
+        programs, arguments = cdiv(rows, 1 << log_tile - log_run), (keys, *order, rows, values, indices)
+        launch(sort_short_kernel, keys.device, programs, arguments, (log_run, log_tile), num_warps=WARPS)
     return values, indices

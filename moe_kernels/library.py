@@ -1,0 +1,39 @@
+"""Custom ops for calls so short that the host's time counts."""
+
+from collections.abc import Callable
+from functools import reduce
+from operator import or_
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+
+_PLAIN = ["BackendSelect", "ADInplaceOrView", "CPU", "CUDA", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"]
+_PLAIN_KEYS = reduce(or_, (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in _PLAIN))
+
+
+def light_op(name: str) -> Callable[[Callable], torch._ops.OpOverload]:
+    """Like `torch.library.custom_op`, for a function that changes no argument and returns new tensors.
+
+    It leaves out the check of that promise at every call, which costs microseconds for each tensor.
+    """
+
+    def define(function: Callable) -> torch._ops.OpOverload:
+        schema = torch.library.infer_schema(function, mutates_args=())
+        torch.library.define(f"moe_kernels::{name}", schema, tags=[torch.Tag.pt2_compliant_tag])
+        torch.library.register_kernel(f"moe_kernels::{name}", None, function)
+        return getattr(torch.ops.moe_kernels, name).default
+
+    return define
+
+
+def needs_dispatcher(x: Tensor) -> bool:
+    """Whether autograd, a tracer, a mode or a special kind of `x` could tell an op from its bare function."""
+    if (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or (x.requires_grad and torch.is_grad_enabled())
+    ):
+        return True
+    keys = torch._C._dispatch_keys(x).raw_repr() | torch._C._dispatch_tls_local_include_set().raw_repr()
+    return bool(keys & ~_PLAIN_KEYS)
