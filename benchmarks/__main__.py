@@ -29,7 +29,12 @@ SUITES = {
     "sweep": ["qwen3-30b"],
 }  # default shapes
 CONTENDERS = [OURS, LOW_MEMORY, "sonic", "torch-compiled", "torch-eager", BOUND]
-CPU_DEFAULTS = {"shrink": 32, "seconds": 0.02, "contenders": [n for n in CONTENDERS if n != "torch-compiled"]}
+CPU_DEFAULTS = {
+    "shrink": 32,
+    "rounds": 1,
+    "seconds": 0.02,
+    "contenders": [n for n in CONTENDERS if n != "torch-compiled"],
+}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -51,7 +56,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="a CPU leaves out torch-compiled",
     )
     add("--backend", choices=NAMES, help="ours; by default the device's own")
-    add("--rounds", type=int, default=3, help="turns that each contender gets (3)")
+    add("--rounds", type=int, default=3, help="turns that each contender gets (3; on a CPU 1)")
     add("--seconds", type=float, default=0.3, help="timed in a turn (0.3; on a CPU 0.02)")
     add("--shrink", type=int, default=1, help="divide the built-in sizes by this (1; on a CPU 32)")
     add(

@@ -1,5 +1,6 @@
 """One comparison: check every contender's results, weigh its memory, then time those that were right."""
 
+import gc
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -118,6 +119,8 @@ def _memory(work: Work, forward: Forward) -> Row:
     """Memory kept for backward, and the step's peak. Neither counts inputs, outputs or gradients."""
     if not torch.accelerator.is_available():
         return {}
+    gc.collect()  # or tensors that an earlier call left in cycles would be freed while we count
+    synchronize()
     before = torch.accelerator.memory_allocated()
     torch.accelerator.reset_peak_memory_stats()
     results = _as_list(forward())

@@ -7,7 +7,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.report import Result, by_group
+from benchmarks.measure import OURS
+from benchmarks.report import Result, by_group, ratios
 
 COLOURS = {
     "ours": "#0072b2",
@@ -19,6 +20,7 @@ COLOURS = {
 }
 LABELS = {
     "ms": "ms (lower is better)",
+    "ratio": "time over ours (lower is better)",
     "tflops": "TFLOP/s (higher is better)",
     "peak_mib": "peak working memory, MiB (lower is better)",
 }
@@ -34,8 +36,9 @@ def draw(record: dict[str, Any], path: Path) -> None:
         figure.subfigures(len(groups), squeeze=False)[:, 0], groups.items(), strict=True
     ):
         is_sweep = group.startswith("sweep")
-        keys = ["tflops" if _series(results, "tflops") and not is_sweep else "ms"]
-        keys += ["peak_mib"] if _series(results, "peak_mib") and _series(results, "tflops") else []
+        keys = ["ms" if is_sweep else "tflops" if _series(results, "tflops") else "ratio"]
+        if any(peak >= 1 for peak in _series(results, "peak_mib").get(OURS, [])):
+            keys.append("peak_mib")
         for axes, key in zip(row.subplots(1, len(keys), squeeze=False)[0], keys, strict=True):
             (_lines if is_sweep else _bars)(axes, results, key)
             axes.set_title(f"{group}: {LABELS[key]}", fontsize=10, parse_math=False)
@@ -47,7 +50,13 @@ def draw(record: dict[str, Any], path: Path) -> None:
 
 def _series(results: list[Result], key: str) -> dict[str, list[float]]:
     """Each contender's figure in every case, or NaN where it has none."""
-    found = {name: [r["rows"].get(name, {}).get(key, math.nan) for r in results] for name in COLOURS}
+    cases = [
+        ratios(r["rows"])
+        if key == "ratio"
+        else {name: row[key] for name, row in r["rows"].items() if key in row}
+        for r in results
+    ]
+    found = {name: [case.get(name, math.nan) for case in cases] for name in COLOURS}
     return {name: values for name, values in found.items() if not all(map(math.isnan, values))}
 
 
@@ -55,7 +64,7 @@ def _bars(axes: Axes, results: list[Result], key: str) -> None:
     series = _series(results, key)
     for index, (name, values) in enumerate(series.items()):
         places = [case - 0.4 + 0.8 * (index + 0.5) / len(series) for case in range(len(results))]
-        axes.bar(places, values, 0.8 / len(series), color=COLOURS[name], label=name, log=key == "ms")
+        axes.bar(places, values, 0.8 / len(series), color=COLOURS[name], label=name)
     labels = [result["label"] for result in results]
     axes.set_xticks(range(len(labels)), labels, rotation=25, ha="right", fontsize=8, parse_math=False)
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from benchmarks.measure import OURS, Row
+from benchmarks.shapes import Shape
 from benchmarks.timing import best_device
 from moe_kernels.backends import AUTOMATIC, default_backend, requested_backend
 
@@ -73,7 +74,8 @@ def by_group(results: list[Result]) -> dict[str, list[Result]]:
 
 def table(result: Result) -> str:
     """One case's lines, to stand under `HEADING`."""
-    sizes = " ".join(f"{key}={value}" for key, value in (result["shape"] or {}).items() if value)
+    shape = result["shape"] or {}
+    sizes = " ".join(f"{key}={value}" for key, value in shape.items() if value != getattr(Shape, key, None))
     lines, over_ours = [f"{result['group']} {result['label']}  {sizes}".rstrip()], ratios(result["rows"])
     for name, row in result["rows"].items():
         row = row | {"ratio": over_ours.get(name)}
