@@ -128,8 +128,13 @@ def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.dtype, ctx.backend, ctx.b_transposed = a.dtype, inputs[-1], b.stride(-1) != 1
 
 
+def _as_operand(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    """The fast kernels need a contiguous axis, which the expanded gradient of a sum lacks."""
+    return grad.to(dtype) if 1 in grad.stride()[-2:] else grad.to(dtype).contiguous()
+
+
 def _slice_m_backward(ctx: Any, grad: Tensor) -> tuple:
-    (a, b, ends), grad, rest = ctx.saved_tensors, grad.to(ctx.dtype), (ctx.dtype, ctx.backend)
+    (a, b, ends), grad, rest = ctx.saved_tensors, _as_operand(grad, ctx.dtype), (ctx.dtype, ctx.backend)
     d_a = d_b = d_bias = None
     if ctx.needs_input_grad[0]:
         d_a = slice_m_op(grad, b.mT, ends, None, *rest)
@@ -145,7 +150,7 @@ def _slice_m_backward(ctx: Any, grad: Tensor) -> tuple:
 
 
 def _slice_k_backward(ctx: Any, grad: Tensor) -> tuple:
-    (a, b, ends), grad, rest = ctx.saved_tensors, grad.to(ctx.dtype), (ctx.dtype, ctx.backend)
+    (a, b, ends), grad, rest = ctx.saved_tensors, _as_operand(grad, ctx.dtype), (ctx.dtype, ctx.backend)
     d_a = slice_m_op(b, grad.mT, ends, None, *rest).mT if ctx.needs_input_grad[0] else None
     d_b = slice_m_op(a.mT, grad, ends, None, *rest) if ctx.needs_input_grad[1] else None
     return d_a, d_b, None, None, None

@@ -47,16 +47,16 @@ def pretend(capability):
         multi_processor_count=132,
         shared_memory_per_block_optin=SHARED_MEMORY[capability],
     )
-    launch._run = compile_launch
+    launch._SHORT_PATH, launch._launch_slowly = False, compile_launch
 
 
-def compile_launch(kernel, index, programs, arguments, constants, options):
+def compile_launch(kernel, device, programs, arguments, options):
     began = time.process_time()
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        compiled = kernel.warmup(*arguments, *constants, grid=(1,), **options)
+        compiled = kernel.warmup(*arguments, grid=(1,), **options)
     if log := printed.getvalue():  # nothing is printed for a kernel that was compiled before
         record = {
-            "kernel": " ".join(f.__name__ for f in (kernel, *constants) if callable(f) and hasattr(f, "fn")),
+            "kernel": " ".join(f.__name__ for f in (kernel, *arguments) if callable(f) and hasattr(f, "fn")),
             "shared": compiled.metadata.shared,
             "registers": int(re.search(r"Used (\d+) registers", log)[1]),
             "spilled": int(re.search(r"(\d+) bytes spill stores", log)[1]),

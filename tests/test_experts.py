@@ -208,11 +208,12 @@ def test_gradcheck(activation):
         )
 
 
-def test_a_second_derivative_is_refused_and_never_wrong():
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_a_second_derivative_is_refused_and_never_wrong(low_memory):
     case = make_case("cpu")
-    (d_x,) = torch.autograd.grad(expert_ffn(**case).square().sum(), case["x"], create_graph=True)
-    with pytest.raises(RuntimeError, match="expert_ffn_backward"):
-        d_x.sum().backward()
+    loss = expert_ffn(**case, low_memory=low_memory).square().sum()
+    with pytest.raises(RuntimeError, match="expert_ffn"):
+        torch.autograd.grad(loss, case["x"], create_graph=True)[0].sum().backward()
 
 
 @pytest.mark.parametrize(

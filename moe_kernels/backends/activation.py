@@ -40,6 +40,11 @@ class Activation(NamedTuple):
         """Columns of `pre` for each column of the result."""
         return 2 if self.gated else 1
 
+    @property
+    def paired(self) -> bool:
+        """A column's gate and up values lie in different halves of `pre`."""
+        return self.gated and not self.interleaved
+
     def __call__(self, pre: Tensor) -> Tensor:
         value = _FUNCTIONS[self.function][0]
         if not self.gated:
@@ -64,8 +69,7 @@ class Activation(NamedTuple):
             d_gate, d_up = derivative(grad * up, gate), grad * value(gate)
         return torch.stack([d_gate, d_up], -1 if self.interleaved else -2).flatten(-2)
 
-    def _split(self, pre: Tensor) -> tuple[Tensor, Tensor]:
+    def _split(self, pre: Tensor) -> tuple[Tensor, ...]:
         if self.interleaved:
-            return pre[..., 0::2], pre[..., 1::2]
-        width = pre.shape[-1] // 2
-        return pre[..., :width], pre[..., width:]
+            return pre.unflatten(-1, (pre.shape[-1] // 2, 2)).unbind(-1)
+        return pre.unflatten(-1, (2, pre.shape[-1] // 2)).unbind(-2)

@@ -1,11 +1,12 @@
-"""The fused expert step: `expert_ffn` checks, `ops` ties it to autograd, and `step` calls the kernels."""
+"""The fused expert step: `expert_ffn` checks, `eager` or `ops` ties it to autograd, `step` does the work."""
 
 import torch
 from torch import Tensor
 
 from moe_kernels.activations import ClampedSwiGLU, resolve_activation, to_op_arguments
-from moe_kernels.backends import requested_backend
+from moe_kernels.backends import get_backend, requested_backend
 from moe_kernels.checks import FLOATS, INDICES, check_dtype, check_row_count, check_shapes, matmul_operands
+from moe_kernels.experts.eager import EagerStep, unobserved
 from moe_kernels.experts.ops import forward_op
 from moe_kernels.permutation import as_matrix
 
@@ -68,18 +69,12 @@ def expert_ffn(
     x, *parameters = matmul_operands(
         x=x, gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias
     )
-    trains = torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in (x, weights, *parameters)
-    )
-    out = forward_op(
-        as_matrix(x),
-        as_matrix(weights),
-        *parameters,
-        as_matrix(expert_ids),
-        expert_ids.numel() if max_rows is None else torch.sym_min(max_rows, expert_ids.numel()),
-        *to_op_arguments(act),
-        trains and not low_memory,
-        low_memory,
-        requested_backend(),
-    )[0]
+    inputs, ids = (as_matrix(x), as_matrix(weights), *parameters), as_matrix(expert_ids)
+    rows = ids.numel() if max_rows is None else torch.sym_min(max_rows, ids.numel())
+    trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+    backend, keep_pre = requested_backend(), trains and not low_memory
+    if not low_memory and unobserved(*inputs, ids):
+        out = EagerStep.apply(*inputs, (get_backend(backend, x.device, x.dtype), act, ids, rows, keep_pre))
+    else:
+        out = forward_op(*inputs, ids, rows, *to_op_arguments(act), keep_pre, low_memory, backend)[0]
     return out if x.dim() == 2 else out.view(x.shape)

@@ -13,7 +13,7 @@ from moe_kernels.activations import from_op_arguments
 from moe_kernels.backends import get_backend
 from moe_kernels.backends.protocol import Plan
 from moe_kernels.experts import sliced
-from moe_kernels.experts.step import Gradients, Inputs, Step, new_gradient
+from moe_kernels.experts.step import Gradients, Inputs, Step, make_plan, new_gradient, row_major
 from moe_kernels.permutation import fake_plan
 
 # The inputs whose gradients each backward op can give.
@@ -42,12 +42,8 @@ def forward_op(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The result, the pre-activations (no rows unless kept) and the plan."""
     kernels, activation = get_backend(backend, x.device, x.dtype), from_op_arguments(function, settings)
-    inputs, plan = (
-        Inputs(x, weights, gate_up, down, gate_up_bias, down_bias),
-        kernels.plan(expert_ids, len(down)),
-    )
-    if rows < len(plan.order):
-        plan = plan._replace(order=plan.order[:rows], tokens=plan.tokens[:rows])
+    inputs = Inputs(x, weights, gate_up, down, gate_up_bias, down_bias)
+    plan = make_plan(kernels, expert_ids, len(down), rows)
     if low_memory:
         out, pre = sliced.forward(kernels, inputs, activation, plan), None
     else:
@@ -84,12 +80,8 @@ def backward_op(
     The "down" stage adds that of the pre-activations, which is the "up" stage's `grad`.
     """
     given, wanted = Inputs._make(inputs), _asked(stage, needs)
-    work = (
-        get_backend(backend, grad.device, grad.dtype),
-        given,
-        from_op_arguments(function, settings),
-        Plan(*plan),
-    )
+    kernels, activation = get_backend(backend, grad.device, grad.dtype), from_op_arguments(function, settings)
+    work = kernels, given, activation, Plan(*plan)
     grads: Gradients = {}
     onward = []
     if stage == "sliced":
@@ -121,9 +113,7 @@ def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
 def _backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple:
     if d_out is None:
         return (None,) * 13
-    if d_out.stride(1) != 1:  # such as the expanded gradient of a sum; two matmuls read it K times each
-        d_out = d_out.contiguous()
-    saved, needs = ctx.saved_tensors, ctx.needs_input_grad[:6]
+    d_out, saved, needs = row_major(d_out), ctx.saved_tensors, ctx.needs_input_grad[:6]
     pre, rest = saved[6], (saved[:6], saved[7:], needs, *ctx.rest)
     del saved
     if ctx.low_memory:

@@ -30,6 +30,21 @@ def new_gradient(like: Tensor) -> Tensor:
     return like.new_empty(like.shape)
 
 
+def make_plan(kernels: Backend, expert_ids: Tensor, experts: int, rows: int) -> Plan:
+    """The plan of the first `rows` rows."""
+    plan = kernels.plan(expert_ids, experts)
+    return (
+        plan._replace(order=plan.order[:rows], tokens=plan.tokens[:rows])
+        if rows < expert_ids.numel()
+        else plan
+    )
+
+
+def row_major(d_out: Tensor) -> Tensor:
+    """Copy a gradient whose rows are strided, such as the expanded one of a sum: two matmuls gather it."""
+    return d_out if d_out.stride(1) == 1 else d_out.contiguous()
+
+
 class Step:
     """The work on the rows of one plan: all of a batch's rows, or one slice of them.
 
@@ -49,7 +64,7 @@ class Step:
     ) -> None:
         self.kernels, self.inputs, self.activation, self.plan = kernels, inputs, activation, plan
         self.totals, self.add = totals or {}, add
-        self.groups = kernels.groups(plan.group_ends, len(plan.tokens))
+        self.groups = kernels.groups(plan.group_ends, plan.tokens.shape[0])
 
     def up(self, keep_pre: bool) -> tuple[Tensor | None, Tensor]:
         """The pre-activations, if kept, and the activations."""
@@ -70,9 +85,9 @@ class Step:
         """Put the wanted gradients of `weights`, `down` and `down_bias` in `grads`, and return that of `pre`."""
         kernels, groups, (order, tokens, inverse, _) = self.kernels, self.groups, self.plan
         _, weights, _, down, _, bias = self.inputs
-        scale = kernels.gather(weights.reshape(-1, 1), order)
+        scale = weights.reshape(-1).index_select(0, order)
         d_pre, scaled_act, d_scale = kernels.d_act(
-            d_out, down, groups, self.activation, tokens=tokens, pre=pre, scale=scale[:, 0]
+            d_out, down, groups, self.activation, tokens=tokens, pre=pre, scale=scale
         )
         if "down" in wanted:
             kernels.slice_k(
@@ -80,9 +95,11 @@ class Step:
             )
         if "down_bias" in wanted:
             d_bias = self._buffer("down_bias", grads)[:, :, None]
-            kernels.slice_k(d_out, scale.to(d_out.dtype), groups, d_bias, tokens=tokens, add=self.add)
+            kernels.slice_k(
+                d_out, scale.to(d_out.dtype).unsqueeze(1), groups, d_bias, tokens=tokens, add=self.add
+            )
         if "weights" in wanted:
-            d_scale = d_scale[:, None]
+            d_scale = d_scale.unsqueeze(1)
             if bias is not None:
                 wide = sum_dtype(d_out.dtype)
                 d_scale += kernels.slice_m(d_out, bias[:, :, None], groups, tokens=tokens, out_dtype=wide)

@@ -1,8 +1,11 @@
 """The tuned H100 and H200 matmuls, in Gluon. The other kernels are the `triton` back end's."""
 
+from importlib import import_module
+
 import torch
 
 from moe_kernels.backends import triton as portable
+from moe_kernels.backends.hopper.fallback import compile_failure
 from moe_kernels.backends.triton.launch import INTERPRETED, card
 
 
@@ -12,6 +15,10 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
         return reason
     if INTERPRETED or card(device).capability != 90:
         return "the hopper kernels need an sm_90 GPU"
+    try:
+        import_module(f"{__name__}.matmuls")
+    except (ImportError, AttributeError, TypeError):  # Gluon's interface moves between releases
+        return compile_failure()
     return None
 
 
@@ -19,6 +26,4 @@ class HopperBackend(portable.TritonBackend):
     """See `Backend` for what each method computes."""
 
     def __init__(self) -> None:
-        from moe_kernels.backends.hopper import matmuls
-
-        self.matmuls = matmuls
+        self.matmuls = import_module(f"{__name__}.matmuls")

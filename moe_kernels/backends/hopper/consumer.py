@@ -31,7 +31,7 @@ def _multiply(
     a = a.permute([1, 0]) if FORM.a_transposed else a
     b = b_stages.index(stage).permute([1, 0]) if FORM.b_transposed else block(b_stages, stage, DEPTH, COLUMNS)
     mbarrier.wait(full.index(stage), turn // STAGES & 1)
-    if FORM.gather:  # threads wrote the rows, and the tensor cores read through another proxy
+    if FORM.gather and FORM.fence:  # threads wrote the rows, and the tensor cores read through another proxy
         fence_async_shared()
     return warpgroup_mma_init(warpgroup_mma_wait(1, deps=[warpgroup_mma(a, b, total, is_async=True)]))
 
@@ -61,8 +61,7 @@ def consume(
     """Compute rows `64 * HALF` on of every tile in the mailbox; `epilogues` says what the functions do."""
     _, _, full, free = ring
     dtype: gl.constexpr = ring[0].dtype
-    TAKEN: gl.constexpr = 2 if FORM.paired else 1
-    PIECES: gl.constexpr = COLUMNS // FORM.block_columns // TAKEN
+    PIECES: gl.constexpr = FORM.pieces
     held = _hold(gl.zeros([64, COLUMNS], gl.float32, product_layout(COLUMNS)), dtype, FORM)
     place = (
         gl.to_tensor(0),
@@ -76,7 +75,9 @@ def consume(
         total = warpgroup_mma_init(gl.zeros([64, COLUMNS], gl.float32, product_layout(COLUMNS)))
         for i in range(PIECES + 1):
             # The two consumers take their pieces at different steps, so that one of them is always multiplying.
-            until = first + gl.minimum((steps * (2 * i + 1 + HALF) + 2 * PIECES) // (2 * PIECES + 1), steps)
+            until = first + gl.minimum(
+                (steps * (2 * i + 1 + HALF * FORM.stagger) + 2 * PIECES) // (2 * PIECES + 1), steps
+            )
             if FORM.skip:
                 for idle in range(turn, gl.where(row < end, turn, until)):
                     mbarrier.wait(full.index(idle % STAGES), idle // STAGES & 1)
@@ -87,8 +88,7 @@ def consume(
                 mbarrier.arrive(free.index((now - 1) % STAGES), pred=now > first)
             turn = until
             if (i < PIECES) & (place[1] < place[2]):
-                state = PIECE(held, i, place, state, buffers, outputs, FORM)
-            held = held[TAKEN:] + held[len(held) - TAKEN :]
+                held, state = PIECE(held, i, place, state, buffers, outputs, FORM)
         product = warpgroup_mma_wait(0, deps=[total])
         mbarrier.arrive(free.index((turn - 1) % STAGES), pred=steps > 0)
         product, state = BEGIN(product, place, (group, row, end, column), state, buffers, outputs, FORM)

@@ -20,16 +20,21 @@ def _layout(columns: int, rank: int) -> gl.NVMMASharedLayout:
 
 def _describe(x: Tensor, shape: list[int], strides: list[int], box: list[int]) -> TensorDescriptor:
     descriptor = object.__new__(TensorDescriptor)  # skips checks that `fits` has made, at a tenth of the cost
-    vars(descriptor).update(
-        base=x, shape=shape, strides=strides, block_shape=box, layout=_layout(box[-1], len(box))
-    )
+    layout = _layout(box[-1], len(box))
+    descriptor.__dict__ = {
+        "base": x,
+        "shape": shape,
+        "strides": strides,
+        "block_shape": box,
+        "layout": layout,
+    }
     return descriptor
 
 
 def fits(x: Tensor) -> bool:
     """The copy engine can address `x`: its rows are contiguous and made of whole, aligned 16-byte pieces."""
-    *outer, inner = x.stride()
-    return inner == 1 and x.shape[-1] % 8 == 0 and x.data_ptr() % 16 == 0 and all(s % 8 == 0 for s in outer)
+    strides = x.stride()
+    return strides[-1] == 1 and (x.shape[-1] | strides[0] | strides[-2]) % 8 == 0 and x.data_ptr() % 16 == 0
 
 
 def stacked(x: Tensor, rows: int, columns: int) -> TensorDescriptor:

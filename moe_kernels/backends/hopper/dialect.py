@@ -6,8 +6,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 
-def _first(owner: Any, *names: str) -> Any:
-    return next(getattr(owner, name) for name in names if hasattr(owner, name))
+def _first(owner: Any, new: str, old: str) -> Any:
+    return getattr(owner, new, None) or getattr(owner, old)
 
 
 tma_load = _first(tma, "async_load", "async_copy_global_to_shared")

@@ -20,6 +20,12 @@ from moe_kernels.backends.triton.columns import deinterleave, interleave
 
 
 @gluon.jit
+def _drop(held: gl.tuple, COUNT: gl.constexpr) -> gl.tuple:
+    """Move the later blocks up. Registers cannot be indexed at run time, so a piece always takes the first."""
+    return held[COUNT:] + held[len(held) - COUNT :]
+
+
+@gluon.jit
 def add_bias(
     product: gl.tensor,
     last: gl.tuple,
@@ -76,7 +82,7 @@ def store_rows(
     buffer.store(unpack(held[0], buffer.dtype))
     fence_async_shared()
     store_box(outputs[0], ragged_at(row, end, column + 64 * i), buffer)
-    return state
+    return _drop(held, 1), state
 
 
 @gluon.jit
@@ -106,7 +112,7 @@ def store_matrix(
     buffer.store(value)
     fence_async_shared()
     store_box(out, at, buffer)
-    return state
+    return _drop(held, 1), state
 
 
 @gluon.jit
@@ -158,7 +164,7 @@ def up(
     if FORM.keep_pre:
         width = outputs[3] // 2 if ACT.gated else outputs[3]
         _store_blocks(outputs[0], _pre_boxes(place, column, width, ACT), pre_buffers)
-    return state
+    return _drop(held, 2 if FORM.paired else 1), state
 
 
 @gluon.jit
@@ -189,14 +195,14 @@ def begin_d_act(
     column_tiles = (outputs[3] + COLUMNS - 1) // COLUMNS
     sums_at = partial_sums + (last[1] + lane).to(gl.int64) * column_tiles + last[3] // COLUMNS
     gl.store(sums_at, state[1], last[1] + lane < last[2])
-    if place[1] < place[2]:
+    if FORM.pieces == 8 and place[1] < place[2]:
         _fetch_pre(place, place[3], buffers, outputs, gl.constexpr(FORM.activation))
     scale = gl.load(scales + place[1] + lane, place[1] + lane < place[2], 0.0).to(gl.float32)
     return product, (scale, gl.zeros_like(scale))
 
 
 @gluon.jit
-def d_act(
+def _d_act(
     held: gl.tuple,
     i: gl.tensor,
     place: gl.tuple,
@@ -231,6 +237,25 @@ def d_act(
     store_box(outputs[1], ragged_at(row, end, column), act_buffer)
     _store_blocks(outputs[0], _pre_boxes(place, column, width, ACT), pre_buffers)
 
-    if i < COLUMNS // 32 - 1:
+    if FORM.pieces == 8 and i < COLUMNS // 32 - 1:
         _fetch_pre(place, column + 32, buffers, outputs, ACT)
-    return scale, row_sums
+    return _drop(held, 1), (scale, row_sums)
+
+
+@gluon.jit
+def d_act(
+    held: gl.tuple,
+    i: gl.tensor,
+    place: gl.tuple,
+    state: gl.tuple,
+    buffers: gl.tuple,
+    outputs: gl.tuple,
+    FORM: gl.constexpr,
+) -> gl.tuple:
+    if FORM.pieces == 8:
+        held, state = _d_act(held, i, place, state, buffers, outputs, FORM)
+    elif i % 2 == 0:
+        _fetch_pre(place, place[3] + 16 * i, buffers, outputs, gl.constexpr(FORM.activation))
+    else:
+        held, state = _d_act(held, i // 2, place, state, buffers, outputs, FORM)
+    return held, state

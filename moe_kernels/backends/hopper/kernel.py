@@ -14,6 +14,7 @@ from moe_kernels.backends.hopper.ring import make_barriers, make_mailbox, make_r
 class Form(NamedTuple):
     """What is compiled into the kernel."""
 
+    dtype: str
     gather: bool  # the rows of `a` are gathered
     a_transposed: bool = False  # `a` lies as [depth, rows]
     b_transposed: bool = False  # `b` lies as [columns, depth]
@@ -24,7 +25,11 @@ class Form(NamedTuple):
     )
     activation: Activation | None = None
     keep_pre: bool = False
+    pieces: int = 4  # into which the epilogue is cut
     skip: bool = False
+    prefetch: int = 0
+    fence: bool = True
+    stagger: int = 1
 
 
 @gluon.jit
@@ -47,15 +52,17 @@ def _call(FUNCTION: gl.constexpr, arguments: gl.tuple, FORM: gl.constexpr) -> No
     FUNCTION(*arguments, FORM)
 
 
-@gluon.jit(do_not_specialize=["work", "width"])
+@gluon.jit(do_not_specialize=["tickets", "width"])
 def matmul_kernel(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     act: tma.tensor_descriptor,
     pre: tma.tensor_descriptor,
-    work: gl.tuple,
+    gathered: gl.tuple,
+    tickets: gl.tensor,
     width: gl.tensor,
+    work: gl.tuple,
     extra: gl.tuple,
     PRODUCE: gl.constexpr,
     BEGIN: gl.constexpr,
@@ -71,7 +78,10 @@ def matmul_kernel(
         [
             (consume, (ring, mailbox, upper, outputs, 0, BEGIN, PIECE, FORM)),
             (consume, (ring, mailbox, lower, outputs, 1, BEGIN, PIECE, FORM)),
-            (_call, (PRODUCE, (ring, mailbox, a, b, work), FORM)),
+            (
+                _call,
+                (PRODUCE, (ring, mailbox, gathered if FORM.gather else a, b, (tickets, width) + work), FORM),
+            ),
         ],
         [4, 4 if FORM.gather else 1],
         [232, 40],  # registers a thread; the first consumer gets what is left, also 232

@@ -59,6 +59,13 @@ def _gather(
 
 
 @gluon.jit
+def _prefetch(a: gl.tuple, tokens: gl.tensor, step: gl.tensor, wanted: gl.tensor) -> None:
+    if wanted:
+        at = a[0] + 8 * (tokens.to(gl.int64) * a[2] + 8 * step)
+        gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [at], gl.int32, False, 1)
+
+
+@gluon.jit
 def slice_m(
     ring: gl.tuple,
     mailbox: gl.tuple,
@@ -68,7 +75,7 @@ def slice_m(
     FORM: gl.constexpr,
 ) -> None:
     """Rows of `a` times a matrix of the stack `b`."""
-    table, tickets, groups, depth, width = work
+    tickets, width, table, groups, depth = work
     column_tiles = (width + COLUMNS - 1) // COLUMNS
     total, tile, number, turn = gl.load(table) * column_tiles, gl.program_id(0), 0, 0
     while tile < total:
@@ -82,6 +89,9 @@ def slice_m(
         )
         if FORM.gather:
             tokens = _read_tokens(a, row, loaded_end, ROWS)
+            if FORM.prefetch:
+                own = row + gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [4], [0]))
+                own = gl.load(a[1] + own, own < loaded_end, 0)
         post(mailbox, number, (steps, group, row, end, left))
         for step in range(steps):
             stage, full = acquire(ring, turn, 2 * DEPTH * (COLUMNS if FORM.gather else COLUMNS + ROWS))
@@ -91,6 +101,12 @@ def slice_m(
                 load_box(b, at, full, block(ring[1], 2 * stage + half, _HALF, DEPTH))
             if FORM.gather:
                 _gather(a, tokens, step * DEPTH, full, ring[0].index(stage))
+                if FORM.prefetch == 1:
+                    _prefetch(a, own, step + 4, step + 4 < steps)
+                if FORM.prefetch == 2:
+                    if (step % 4 == 0) & (step // 4 % 2 == n % 2):
+                        for j in gl.static_range(4):
+                            _prefetch(a, own, step + 4 + j, step + 4 + j < steps)
             else:
                 load_box(a, ragged_at(row, loaded_end, step * DEPTH), full, ring[0].index(stage))
             if step == steps // 2:  # away from the tile's start, which has waits of its own
@@ -110,7 +126,7 @@ def slice_k(
     FORM: gl.constexpr,
 ) -> None:
     """A group's rows of `a`, transposed, times its rows of `b`."""
-    table, tickets, bounds, groups, height, width = work[0], work[1], work[2], work[3], work[4], work[5]
+    tickets, width, table, bounds, groups, height = work[:6]
     row_tiles, column_tiles = (height + ROWS - 1) // ROWS, (width + COLUMNS - 1) // COLUMNS
     total, tile, number, turn = groups * row_tiles * column_tiles, gl.program_id(0), 0, 0
     while tile < total:

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-from torch import Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
-_SHORT_PATH = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"], ["3", "9"])
+_SHORT_PATH = not INTERPRETED and triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+if _SHORT_PATH:
+    from triton._C.libtriton import native_specialize_impl
+    from triton.backends.nvidia.compiler import CUDABackend
 _compiled: dict[tuple, Any] = {}
 
 
@@ -62,45 +64,41 @@ def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def _specialisation(arguments: tuple) -> tuple:
-    """Everything about run-time arguments that Triton compiles into a kernel."""
-    key: list[object] = []
-    for value in arguments:
-        kind = type(value)
-        if kind is int:
-            key.append(-1 if value == 1 else (value & 15 == 0) + 2 * (-(2**31) <= value < 2**31))
-        elif isinstance(value, Tensor):
-            key.append((value.dtype, value.data_ptr() & 15 == 0))
-        elif isinstance(value, tuple):
-            key.append(_specialisation(value))
-        elif value is None or kind is float or kind is bool:
-            key.append(kind)
-        else:  # a tensor descriptor, whose layout follows from its block
-            key.append((value.base.dtype, *value.block_shape))
-    return tuple(key)
-
-
 def launch(
-    kernel: Any, device: torch.device, programs: int, arguments: tuple, constants: tuple = (), **options: Any
+    kernel: Any,
+    device: torch.device,
+    programs: int,
+    arguments: tuple,
+    constants: tuple = (),
+    *,
+    descriptors: tuple = (),
+    **options: Any,
 ) -> None:
-    """Run that many programs of `kernel(*arguments, *constants)`; the constants are its constexprs."""
-    if programs > 0:
-        _run(kernel, device.index, programs, arguments, constants, options)
+    """Run that many programs of `kernel(*descriptors, *arguments, *constants)`.
 
-
-def _run(kernel: Any, index: int, programs: int, arguments: tuple, constants: tuple, options: dict) -> None:
-    if INTERPRETED:
-        kernel[(programs,)](*arguments, *constants)
-    elif torch._C._cuda_getDevice() != index:
-        with torch.cuda.device(index):
-            _run(kernel, index, programs, arguments, constants, options)
+    Args:
+        constants: the kernel's constexpr parameters.
+        descriptors: tensor descriptors, whose types the constants must determine.
+    """
+    if programs <= 0:
+        return
+    everything = (*descriptors, *arguments, *constants)
+    if not _SHORT_PATH or torch._C._cuda_getDevice() != device.index:
+        _launch_slowly(kernel, device, programs, everything, options)
+        return
+    specialisation = native_specialize_impl(CUDABackend, arguments, False, True, True)
+    key = (id(kernel), device.index, specialisation, constants, *options.items())
+    if (compiled := _compiled.get(key)) is None:
+        _compiled[key] = _launch_slowly(kernel, device, programs, everything, options)
     else:
-        key = (id(kernel), index, _specialisation(arguments), constants, *options.items())
-        if (compiled := _compiled.get(key)) is not None:
-            stream = torch._C._cuda_getCurrentRawStream(index)
-            head = stream, compiled.function, compiled.packed_metadata, None, None, None
-            compiled.run(programs, 1, 1, *head, *arguments, *constants)
-            return
-        compiled = kernel[(programs,)](*arguments, *constants, **options)
-        if _SHORT_PATH:
-            _compiled[key] = compiled
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
+        compiled.run(
+            programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *everything
+        )
+
+
+def _launch_slowly(kernel: Any, device: torch.device, programs: int, arguments: tuple, options: dict) -> Any:
+    if INTERPRETED:
+        return kernel[(programs,)](*arguments)
+    with torch.cuda.device(device):
+        return kernel[(programs,)](*arguments, **options)

@@ -35,7 +35,6 @@ def up(
     """Fill `act`, and `pre` if given."""
     tiles = choose_tiles(x, weight.shape[2], x.stride(1) == 1 and is_regular(x, weight, act))
     outputs = (act,) if pre is None else (act, pre)
-    paired = activation.gated and not activation.interleaved
     launch_slice_m(
         x,
         weight,
@@ -46,7 +45,7 @@ def up(
         tokens=tokens,
         bias=bias,
         activation=activation,
-        paired=paired,
+        paired=activation.paired,
     )
 
 
