@@ -54,6 +54,7 @@ def test_hundreds_of_ragged_inputs_take_a_few_launches(backend, device, dim, mon
     assert len(launches) == (2 if backend == "triton" else 0)
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 @pytest.mark.parametrize("target", [torch.int8, torch.float16, torch.bfloat16, torch.float64])
 def test_out_converts_as_torch_does(backend, device, target):
     tensors = [random_values([16], dtype, device) for dtype in DTYPES if torch.can_cast(dtype, target)]
