@@ -22,7 +22,7 @@ def adapted_ffn(
     assert up.adapter is not None and down.adapter is not None
     frozen = {"gate_up": up.weight, "down": down.weight, "gate_up_bias": up.bias, "down_bias": down.bias}
     if any(tensor is not None and tensor.requires_grad for tensor in frozen.values()):
-        return unfused_ffn(x, expert_ids, weights, up, activation, down)
+        return unfused_ffn(x, expert_ids, weights, up, activation.__call__, down)
     check_tokens(x, expert_ids, weights, up)
     x, *parameters = matmul_operands(x=x, **frozen)
     factors = *up.adapter.factors(x.dtype), *down.adapter.factors(x.dtype)
