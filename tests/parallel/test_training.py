@@ -130,11 +130,12 @@ def test_unequal_and_empty_ranks_with_either_activation_checkpointing(ranks, ree
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("size", "transport"), [(1, "nccl"), (2, "gloo"), (2, "nccl")])
-def test_ten_steps_on_the_gpu(ranks, size, transport):
-    if transport == "nccl" and torch.cuda.device_count() < size:
+@pytest.mark.parametrize("size", [1, 2])
+def test_ten_steps_on_the_gpu(ranks, size):
+    """Not over gloo, whose all-gather behind `full_tensor` does not take CUDA tensors."""
+    if torch.cuda.device_count() < size:
         pytest.skip("NCCL needs a card for each rank")
-    assert_same_run(ranks(size, train, size, device="cuda", transport=transport), train(device="cuda"), 1e-4)
+    assert_same_run(ranks(size, train, size, device="cuda", transport="nccl"), train(device="cuda"), 1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
