@@ -105,7 +105,7 @@ def _checked(key: str, value: Any) -> Any:
     """`value` in the type of the key's default, if the key allows it."""
     if key not in KEYS:
         raise InputError(f"unknown key {key}; the nearest is {nearest_key(key)}")
-    kind: type = type(KEYS[key].default)
+    kind: Any = type(KEYS[key].default)
     rules = KEYS[key].metadata
     if kind is tuple:
         items = [value] if isinstance(value, str) else value
