@@ -13,7 +13,6 @@ from moe_kernels.modules import MoELayer, TopKRouter, aux_loss
 TILE = 128  # rows in the matmuls' tile
 ROUTERS: dict[str, dict] = {
     "default": {},
-    "z-loss": {"z_loss": 1e-3},
     "deepseek-v3": {
         "score": "sigmoid",
         "scale": 2.5,
@@ -27,14 +26,14 @@ ROUTERS: dict[str, dict] = {
 }
 
 
-def layer_step(layer: MoELayer, x: Tensor, grad: Tensor) -> None:
+def layer_step(layer: MoELayer, inputs: list[Tensor], grads: list[Tensor]) -> None:
     """Forward and backward through the router, its losses and the experts."""
-    torch.autograd.grad([layer(x), aux_loss(layer)], [x, *layer.parameters()], [grad, None])  # type: ignore[list-item]
+    torch.autograd.grad([layer(inputs[0]), aux_loss(layer)], inputs, grads)
 
 
-def experts_step(layer: MoELayer, x: Tensor, ids: Tensor, weights: Tensor, grad: Tensor) -> None:
+def experts_step(layer: MoELayer, inputs: list[Tensor], ids: Tensor, grad: Tensor) -> None:
     """Forward and backward through `expert_ffn` alone."""
-    torch.autograd.grad(layer.experts(x, ids, weights), [x, weights, *layer.experts.parameters()], grad)
+    torch.autograd.grad(layer.experts(inputs[0], ids, inputs[1]), inputs, grad)
 
 
 def contenders(shape: Shape, routers: list[str]) -> dict[str, Run]:
@@ -51,8 +50,11 @@ def contenders(shape: Shape, routers: list[str]) -> dict[str, Run]:
         if name in ("default", "rounded"):
             with torch.no_grad():
                 ids, weights, *_ = router(x)
-            runs[f"expert_ffn, {name}"] = partial(experts_step, layer, x, ids, weights.requires_grad_(), grad)
-        runs[f"layer, {name}"] = partial(layer_step, layer, x, grad)
+            inputs = [x, weights.requires_grad_(), *layer.experts.parameters()]
+            runs[f"expert_ffn, {name}"] = partial(experts_step, layer, inputs, ids, grad)
+        runs[f"layer, {name}"] = partial(
+            layer_step, layer, [x, *layer.parameters()], [grad, x.new_ones((), dtype=torch.float32)]
+        )
     return runs
 
 

@@ -139,7 +139,7 @@ class MoELayer(nn.Module):
         counts = slots_per_expert(as_matrix(ids), self.num_experts).sum(0)
         ledger.follow(ids.device)
         ledger.add_counts(counts, counts)
-        return Routing(ids, weights if loss is None else ledger.add_loss(weights, loss))
+        return Routing(ids, weights if loss is None else ledger.losses.enter(weights, loss, self.training))
 
 
 def _takes_mask(router: nn.Module) -> bool:

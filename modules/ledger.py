@@ -70,10 +70,6 @@ class Ledger(nn.Module):
         """Enter the `[E]` bias that would have evened out one call's load."""
         self._add(self.targets, torch.cat([bias, bias.new_ones(1)]) * tokens)
 
-    def add_loss(self, weights: Tensor, loss: Tensor) -> Tensor:
-        """Enter one call's loss, and return the routing weights to go on with."""
-        return self.losses.enter(weights, loss, self.training)
-
     def _add(self, totals: Tensor, amounts: Tensor) -> None:
         if self.training:
             (_add_once_op if torch.compiler.is_compiling() else _add_once)(totals, amounts)

@@ -39,6 +39,12 @@ def _leave_grad(grad: Tensor, places: Sequence[Tensor]) -> None:
     _after_backward(partial(torch._foreach_zero_, places))
 
 
+@torch.library.custom_op("moe_kernels::watch_loss", mutates_args=())
+def _watch_op(total: Tensor, places: Sequence[Tensor]) -> Tensor:
+    """Stands for a hook inside a compiled graph. As a plain copy it would be merged with its source."""
+    return total.clone()
+
+
 @torch.library.custom_op("moe_kernels::leave_loss_grad", mutates_args=())
 def _leave_grad_op(grad: Tensor, places: Sequence[Tensor]) -> Tensor:
     _leave_grad(grad, places)
@@ -51,6 +57,11 @@ def _find_grad_op(d_weights: Tensor, d_loss: Tensor, place: Tensor) -> Tensor:
     return torch.where(d_loss != 0, d_loss, place)
 
 
+_watch_op.register_fake(lambda total, places: torch.empty_like(total))
+_watch_op.register_autograd(
+    lambda ctx, grad: (_leave_grad_op(grad, ctx.places), [None] * len(ctx.places)),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "places", inputs[1]),
+)
 _leave_grad_op.register_fake(lambda grad, places: torch.empty_like(grad))
 _find_grad_op.register_fake(lambda d_weights, d_loss, place: d_loss + place)
 
@@ -73,19 +84,6 @@ class _Tie(torch.autograd.Function):
         return d_weights, ctx.place if d_loss is None else d_loss, None
 
 
-class _Leave(torch.autograd.Function):
-    """Leaves the gradient from inside a compiled graph, where tensors take no hooks."""
-
-    @staticmethod
-    def forward(ctx: Any, total: Tensor, places: list[Tensor]) -> Tensor:
-        ctx.places = places
-        return total.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _leave_grad_op(grad, ctx.places), None
-
-
 class LossBook:
     """One router's losses. A call is open until `aux_loss` or a backward pass has seen it.
 
@@ -97,6 +95,7 @@ class LossBook:
         deferred: the sum over the open calls under reentrant checkpointing, which have no node.
         node: the latest call's node.
         compiled, reentrant: how the latest call ran.
+        indirect: some call may need the second road.
         missed: the gradient is waiting for a recomputation.
     """
 
@@ -106,7 +105,7 @@ class LossBook:
         self.open: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
         self.deferred: Tensor | None = None
         self.node: weakref.ref | None = None
-        self.compiled = self.reentrant = self.missed = False
+        self.compiled = self.reentrant = self.indirect = self.missed = False
 
     def __reduce__(self) -> tuple:
         """A copy or a pickle starts empty."""
@@ -115,27 +114,31 @@ class LossBook:
     def enter(self, weights: Tensor, loss: Tensor, training: bool) -> Tensor:
         """Enter one call's loss, and return the routing weights to go on with."""
         weights, loss = _Tie.apply(weights, loss, self.grad)
+        self.enter_tied(loss, training)
+        return weights
+
+    def enter_tied(self, loss: Tensor, training: bool) -> None:
+        """Enter a loss whose node also gives the routing weights, and reads `grad` as `_Tie` does."""
         self.missed = False
         if torch.compiler.is_compiling():
             # Dynamo cannot take a `Function`'s own output out of a checkpointed region.
-            self.latest, self.node = loss.clone(), None
-            self.compiled, self.reentrant = True, training and not torch.is_grad_enabled()
+            self.latest, self.node, self.compiled, self.indirect = loss.clone(), None, True, True
+            self.reentrant = training and not torch.is_grad_enabled()
         elif not in_backward():
-            self.latest, self.node = loss, None
-            self.compiled, self.reentrant = False, training and _in_reentrant_checkpoint()
+            self.latest, self.node, self.compiled, self.indirect = loss, None, False, False
+            self.reentrant = training and _in_reentrant_checkpoint()
             if self.reentrant:
                 self.deferred = loss if self.deferred is None else self.deferred + loss
-            elif loss.grad_fn is not None:
-                self.open[loss.grad_fn], self.node = loss.detach(), weakref.ref(loss.grad_fn)
-                loss.grad_fn.register_hook(partial(_release, weakref.ref(self), self.node))
+            elif (node := loss.grad_fn) is not None:
+                self.open[node], self.node = loss.detach(), weakref.ref(node)
+                node.register_hook(partial(_release, weakref.ref(self), self.node))
         elif self.deferred is not None:
             self.close()
-        return weights
 
     def close(self) -> Tensor | None:
         """Sum the open calls into `latest`. A call without gradients counts only if there is no other."""
-        if self.latest is None:
-            return None
+        if self.latest is None or not (self.open or self.reentrant or self.deferred is not None):
+            return self.latest
         others = [loss for node, loss in self.open.items() if node is not self.latest.grad_fn]
         others += [] if self.deferred is None else [self.deferred]
         if self.latest.requires_grad:
@@ -143,7 +146,7 @@ class LossBook:
         elif others or (self.compiled and self.reentrant):
             self.latest = sum(others[1:], others[0] if others else self.latest).detach().requires_grad_()
         self.open.clear()
-        self.deferred = None
+        self.deferred, self.indirect = None, self.indirect or bool(others)
         return self.latest
 
 
@@ -190,7 +193,7 @@ def collect(books: list[LossBook]) -> Tensor:
     *others, last = losses
     total = torch.stack([loss.to(last.device) for loss in losses]).sum() if others else last.clone()
     if total.requires_grad and tracing:
-        return _Leave.apply(total, [book.grad for book in books])
-    if total.requires_grad:
+        return _watch_op(total, [book.grad for book in books])
+    if total.requires_grad and any(book.indirect for book in books):
         total.register_hook(partial(_on_gradient, books))
     return total

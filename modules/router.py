@@ -16,6 +16,7 @@ from moe_kernels.modules.routing import (
     Routing,
     fill_padding,
     is_routed,
+    per_slot,
     real_tokens,
     slots_per_expert,
     with_leading_axes,
@@ -23,7 +24,7 @@ from moe_kernels.modules.routing import (
 from moe_kernels.modules.scores import SCORES
 from moe_kernels.modules.settings import check_router
 from moe_kernels.permutation import as_matrix
-from moe_kernels.softmax_routing import can_fuse, softmax_routing
+from moe_kernels.softmax_routing import Settings, can_fuse, softmax_routing
 from moe_kernels.top_k import top_k
 
 
@@ -129,23 +130,34 @@ class TopKRouter(nn.Module):
             mask: `[...]`, False or 0 for padding, which gets no expert and enters no loss or count.
             expert_ids: `[..., K]` to replay in place of a choice. The weights are computed afresh.
         """
+        weight, ledger = self.weight, self.ledger
+        check_shapes(weight=(weight, "E H"), x=(x, "... H"))
+        check_dtype("x", x.dtype, FLOATS)
         real = real_tokens(x, mask)
         real = None if real is None else as_matrix(real)
-        logits = self._logits(x, real)
-        self.ledger.follow(x.device)
         if expert_ids is not None:
             check_shapes(x=(x, "... H"), expert_ids=(expert_ids, "... K"))
             check_dtype("expert_ids", expert_ids.dtype, (torch.uint8, torch.int16, *INDICES))
             expert_ids = fill_padding(as_matrix(expert_ids).long(), real, NO_EXPERT)
-        if expert_ids is None and self._is_plain() and can_fuse(logits, self.top_k):
-            settings = self.top_k, self.normalize, self.scale, self.balance_loss, self.z_loss
-            ids, weights, counts, loss = softmax_routing(logits, self.selection_bias, real, *settings)
-            self.ledger.add_counts(counts, counts)
-            terms = [loss] if self.balance_loss or self.z_loss else []
+        ledger.follow(x.device)
+
+        rows = fill_padding(as_matrix(x), real)
+        if self.training and self.jitter:
+            rows = rows.addcmul(rows, torch.empty_like(rows).uniform_(-self.jitter, self.jitter))
+        if expert_ids is None and self._is_plain() and can_fuse(x, self.num_experts, self.top_k):
+            settings = Settings(int(self.top_k), self.normalize, self.scale, self.balance_loss, self.z_loss)
+            ids, weights, counts, loss, logits = softmax_routing(
+                rows, weight, self.bias, self.selection_bias, real, ledger.losses.grad, settings
+            )
+            ledger.add_counts(counts, counts)
+            if self.balance_loss or self.z_loss:
+                ledger.losses.enter_tied(loss, self.training)
         else:
+            logits = router_logits(rows, weight)
+            logits = logits if self.bias is None else logits + self.bias
             ids, weights, terms = self._route(logits, real, expert_ids, x.shape[:-1])
-        if terms:
-            weights = self.ledger.add_loss(weights, sum(terms[1:], terms[0]))
+            if terms:
+                weights = ledger.losses.enter(weights, sum(terms[1:], terms[0]), self.training)
         return Routing(*(with_leading_axes(t, x) for t in (ids, weights, logits)))
 
     def _is_plain(self) -> bool:
@@ -194,16 +206,6 @@ class TopKRouter(nn.Module):
             terms.append(self.z_loss * losses.z_loss(fill_padding(logits.logsumexp(1, True), real), tokens))
         return ids, weights, terms
 
-    def _logits(self, x: Tensor, real: Tensor | None) -> Tensor:
-        weight = self.weight
-        check_shapes(weight=(weight, "E H"), x=(x, "... H"))
-        check_dtype("x", x.dtype, FLOATS)
-        x = fill_padding(as_matrix(x), real)
-        if self.training and self.jitter:
-            x = x.addcmul(x, torch.empty_like(x).uniform_(-self.jitter, self.jitter))
-        logits = router_logits(x, weight)
-        return logits if self.bias is None else logits + self.bias
-
     def _choose(
         self, logits: Tensor, scores: Tensor, real: Tensor | None, tokens: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -232,10 +234,10 @@ class TopKRouter(nn.Module):
         """The slots' weights. Those that `routed` leaves out get 0."""
         ids = fill_padding(ids, routed)
         if self.normalize:
-            logs = SCORES[self.score].log(logits.gather(1, ids))
+            logs = SCORES[self.score].log(per_slot(logits, ids))
             weights = fill_padding(logs, routed, torch.finfo(logs.dtype).min).softmax(1)
         else:
-            weights = scores.gather(1, ids)
+            weights = per_slot(scores, ids)
         return fill_padding(weights if self.scale == 1 else weights * self.scale, routed)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -46,8 +46,25 @@ def is_routed(expert_ids: Tensor, num_experts: int) -> Tensor:
     return (expert_ids >= 0) & (expert_ids < num_experts)
 
 
+def _matches(expert_ids: Tensor, num_experts: int) -> Tensor:
+    """`[..., K, E]` bool. Compiled code never stores it, and uses it in place of a scatter.
+
+    Inductor's CPU code can read a scatter's target before the scatter, when it fuses the reductions round it.
+    """
+    return expert_ids[..., None] == torch.arange(num_experts, device=expert_ids.device)
+
+
+def per_slot(values: Tensor, expert_ids: Tensor) -> Tensor:
+    """`[T, K]`: the `values [T, E]` of each slot's expert."""
+    if torch.compiler.is_compiling():  # the gradient of a gather is a scatter
+        return torch.where(_matches(expert_ids, values.shape[1]), values[:, None], 0).sum(2)
+    return values.gather(1, expert_ids)
+
+
 def slots_per_expert(expert_ids: Tensor, num_experts: int) -> Tensor:
     """`[..., E]` int32: how many of each token's slots `[..., K]` name each expert."""
+    if torch.compiler.is_compiling():
+        return _matches(expert_ids, num_experts).sum(-2, dtype=torch.int32)
     columns = expert_ids.clamp(-1, num_experts).long() + 1  # the outer two columns take "no expert"
     table = expert_ids.new_zeros(*expert_ids.shape[:-1], num_experts + 2, dtype=torch.int32)
     return table.scatter_add_(-1, columns, table.new_ones(()).expand(columns.shape))[..., 1:-1]

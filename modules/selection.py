@@ -27,7 +27,7 @@ def limit_to_groups(scores: Tensor, num_groups: int, top_groups: int, group_top_
     """-inf outside each token's best groups. A group counts as the sum of its `group_top_k` best scores."""
     grouped = rearrange(_finite(scores), "t (g e) -> t g e", g=num_groups)
     best = grouped.gather(2, top_k(grouped, min(group_top_k, grouped.shape[2]))).sum(2)
-    chosen = torch.zeros_like(best, dtype=torch.bool).scatter_(1, top_k(best, top_groups), True)
+    chosen = slots_per_expert(top_k(best, top_groups), num_groups) > 0
     return grouped.masked_fill(~chosen[:, :, None], -torch.inf).flatten(1)
 
 

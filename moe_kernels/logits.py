@@ -1,5 +1,6 @@
 """A router's projection: float32 results from 16-bit tokens, whatever autocast does."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -34,21 +35,30 @@ def _wide_matmul(a: Tensor, b: Tensor) -> Tensor:
     )
 
 
+def project(x: Tensor, weight: Tensor) -> Tensor:
+    """`router_logits` without its gradient."""
+    with _without_autocast(x.device):
+        return _wide_matmul(x, weight.T)
+
+
+def project_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, needs: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of `x` and of `weight`, where needed."""
+    grad, matmul = grad.to(x.dtype), torch.mm if weight.dtype == x.dtype else _wide_matmul
+    with _without_autocast(x.device):
+        return grad.mm(weight.to(x.dtype)) if needs[0] else None, matmul(grad.T, x) if needs[1] else None
+
+
 class _Logits(torch.autograd.Function):
     """Keeps the tokens for backward as they came, so that they are the tensor that the experts keep."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        with _without_autocast(x.device):
-            return _wide_matmul(x, weight.T)
+        return project(x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        grad = grad.to(x.dtype)
-        with _without_autocast(x.device):
-            d_x = grad @ weight.to(x.dtype) if ctx.needs_input_grad[0] else None
-            matmul = torch.mm if weight.dtype == x.dtype else _wide_matmul
-            d_weight = matmul(grad.T, x) if ctx.needs_input_grad[1] else None
-        return d_x, d_weight
+        return project_backward(grad, x, weight, ctx.needs_input_grad)

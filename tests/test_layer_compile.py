@@ -121,6 +121,6 @@ def test_a_whole_step_replays_from_a_cuda_graph(device, name):
     with torch.cuda.graph(graph):
         results = step(layer, layer, x, mask)
     for _ in range(2):
-        x.normal_()
+        x.detach().normal_()
         graph.replay()
         assert_all_close(results, step(twin, twin, x, mask))

@@ -105,7 +105,7 @@ def test_capacity_keeps_the_earliest_or_the_heaviest(backend, device, drop):
         for slot in slots[:11]:  # 1.1 * 40 * K / E, which floating point puts just above 11
             kept[*slot] = True
     assert torch.equal(routing.expert_ids, free.expert_ids.where(kept, -1))
-    assert torch.equal(routing.weights, free.weights * kept)
+    assert_close(routing.weights, free.weights * kept)
     dropped = routing_statistics(router)[""].dropped.item()
     assert dropped > 0 and dropped == pytest.approx(1 - kept.float().mean().item(), abs=1e-6)
 

@@ -8,18 +8,19 @@ from moe_kernels import use_backend
 from moe_kernels.modules import TopKRouter, aux_loss, routing_statistics
 from moe_kernels.softmax_routing import can_fuse, route_op
 from tests.oracle import assert_close
+from tests.routers import take_gradients
 
 
 @pytest.fixture(autouse=True)
 def fused(backend, device):
-    if not can_fuse(torch.empty(1, 1, device=device), 1):
+    if not can_fuse(torch.empty(1, 1, device=device), 1, 1):
         assert backend not in ("triton", "hopper")
         pytest.skip("this back end has only the general path")
 
 
 def step(router, run, x, mask, grad):
-    ids, weights = run(x, mask)[:2]
-    loss = aux_loss(router)
+    ids, weights, logits, _ = run(x, mask)
+    loss = aux_loss(router) + (0 if mask is None else logits.square().sum() / 1e4)
     grads = torch.autograd.grad((weights * grad).sum() + 30 * loss, [x, *router.parameters()])
     return ids, weights, loss, routing_statistics(router)[""].load, *grads
 
@@ -50,6 +51,32 @@ def test_it_equals_the_general_path(device, tokens, experts, k, masked, settings
     router = TopKRouter(16, experts, k, device=device, **settings)
     router.selection_bias.normal_(std=0.3 / experts)
     assert_same_step(router, router, tokens, masked, device)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_both_calls_of_a_checkpointed_router_get_the_loss_gradient(device, reentrant):
+    router = TopKRouter(16, 5, 3, balance_loss=1, device=device)
+    x = torch.randn(2, 9, 16, device=device, requires_grad=True)
+
+    def gradients():
+        weights = [checkpoint(lambda x: router(x).weights, part, use_reentrant=reentrant) for part in x]
+        (torch.cat(weights)[:, 0].mean() + 7 * aux_loss(router)).backward()
+        return take_gradients(router)
+
+    got = gradients()
+    with use_backend("reference"):
+        assert_close(got, gradients())
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32])
+def test_bfloat16_tokens(device, weight_dtype):
+    router = TopKRouter(16, 5, 3, device=device, dtype=weight_dtype)
+    x = torch.randn(40, 16, device=device, dtype=torch.bfloat16, requires_grad=True)
+    grad = torch.randn(40, 3, device=device)
+    got = step(router, router, x, None, grad)
+    with use_backend("reference"):
+        for pair in zip(got, step(router, router, x, None, grad), strict=True):
+            assert_close(*pair, 8e-3)
 
 
 def test_a_program_can_take_many_tiles(device, monkeypatch):

@@ -155,6 +155,11 @@ def _gradient_kernel(
     tl.store(d_logits + row * E + column, tl.where(live, grad, 0.0), (row < rows) & (column < E))
 
 
+def _tile(experts: int) -> tuple[int, int]:
+    width = power_of_two(experts)
+    return min(_TILE // width, 128), width
+
+
 def route(
     logits: Tensor,
     bias: Tensor,
@@ -167,38 +172,32 @@ def route(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The ids, weights, counts and loss. All tensors are contiguous, and the floats float32."""
     (rows, experts), device = logits.shape, logits.device
-    width = power_of_two(experts)
-    height = min(_TILE // width, 128)
+    height, width = _tile(experts)
     programs = min(cdiv(rows, height), _PROGRAMS)
     ids, weights = logits.new_empty(rows, k, dtype=torch.int64), logits.new_empty(rows, k)
     sums = logits.new_empty(max(programs, 1), 3, width)
     counts, loss = ids.new_empty(experts), logits.new_empty(())
-    arguments: tuple = logits, bias, real, ids, weights, sums, rows, scale
+    arguments: tuple = logits, bias, real, ids, weights, sums, rows, float(scale)
     launch(
         _route_kernel, device, programs, arguments, (experts, k, normalize, height, width, power_of_two(k))
     )
-    arguments = sums, counts, loss, programs, balance, z
+    arguments = sums, counts, loss, programs, float(balance), float(z)
     launch(_total_kernel, device, 1, arguments, (experts, k, 8 * height, width), num_warps=16)
     return ids, weights, counts, loss
 
 
 def gradient(
-    logits: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    counts: Tensor,
-    d_weights: Tensor,
-    d_loss: Tensor,
-    normalize: bool,
-    scale: float,
-    balance: float,
-    z: float,
+    tensors: list[Tensor], dtype: torch.dtype, k: int, normalize: bool, scale: float, balance: float, z: float
 ) -> Tensor:
-    """That of the logits, from those of `route`'s weights and loss."""
-    (rows, experts), d_logits = logits.shape, torch.empty_like(logits)
-    width = power_of_two(experts)
-    height = min(_TILE // width, 128)
-    arguments = logits, ids, weights, counts, d_weights, d_loss, d_logits, rows, scale, balance, z
-    constants = experts, ids.shape[1], normalize, height, width
-    launch(_gradient_kernel, logits.device, cdiv(rows, height), arguments, constants)
+    """That of the logits. `tensors` are the logits, ids, weights, counts, d_weights and d_loss."""
+    d_logits = torch.empty_like(tensors[0], dtype=dtype)
+    (rows, experts), (height, width) = d_logits.shape, _tile(d_logits.shape[1])
+    arguments = *tensors, d_logits, rows, float(scale), float(balance), float(z)
+    launch(
+        _gradient_kernel,
+        d_logits.device,
+        cdiv(rows, height),
+        arguments,
+        (experts, k, normalize, height, width),
+    )
     return d_logits
