@@ -72,8 +72,9 @@ def _sort(x: Tensor, descending: bool, key_bits: int | None, backend: str) -> tu
         return kernels.sort(x, descending, key_bits)
     rows = x.reshape(math.prod(shape[:-1]), shape[-1] if shape else 1)
     values, indices = kernels.sort(rows, descending, key_bits)
+    sizes: tuple = shape or ((),)
     # Not views, which autograd would forbid to change in place.
-    return values.resize_(size=shape), indices.resize_(size=shape)
+    return values.resize_(*sizes), indices.resize_(*sizes)
 
 
 sort_op = light_op("sort")(_sort)

@@ -61,7 +61,7 @@ def test_both_ways_of_summing_the_counts(backend, device, tiles):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [2048, 16_384, 16_385, 2_000_003])
+@pytest.mark.parametrize("tokens", [2048, 32_768, 32_769, 2_000_003])
 @pytest.mark.parametrize("experts", [8, 256])
 def test_training_sizes(backend, device, tokens, experts):
     check_plan(backend, torch.randint(-1, experts + 1, (tokens, 8), device=device), experts)
@@ -70,3 +70,14 @@ def test_training_sizes(backend, device, tokens, experts):
 @pytest.mark.gpu
 def test_every_slot_on_one_expert(backend, device):
     check_plan(backend, torch.full((1, 1), 5, device=device).expand(100_001, 3), 8)
+
+
+@pytest.mark.gpu
+def test_new_sizes_and_views_compile_nothing(device, monkeypatch):
+    ids = torch.randint(8, (100_000, 8), device=device)
+    check_plan("triton", ids[:16], 8)
+    compiled = []
+    monkeypatch.setattr("triton.knobs.runtime.jit_cache_hook", lambda **details: compiled.append(details))
+    for view in (ids[:1], ids[:33, 1:2], ids[:50].T, ids):
+        check_plan("triton", view, 8)
+    assert not compiled

@@ -10,8 +10,8 @@ import triton.language as tl
 
 from moe_kernels.backends.triton.launch import INTERPRETED
 
-WARPS = 4
-_LOG_WARP = tl.constexpr(2 if INTERPRETED else 5)
+WARPS = 8
+_LOG_WARP = tl.constexpr(1 if INTERPRETED else 5)
 _LOG_THREADS = tl.constexpr(_LOG_WARP.value + WARPS.bit_length() - 1)
 
 

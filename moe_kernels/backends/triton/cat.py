@@ -19,7 +19,8 @@ from torch import Tensor
 from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch, power_of_two
 from moe_kernels.backends.triton.numerics import narrow
 
-_TILE_BYTES, _WARPS = 16384, 4
+_TILE_BYTES = 16384
+_WARPS, _FLAT_WARPS = 4, 16
 _WIDTH, _TRANSPOSED_WIDTH = 512, 128
 _WORDS = 448  # of 8 bytes: with the other arguments, the 4 KiB that a launch can carry
 _GROUP = tl.constexpr(8)
@@ -167,12 +168,13 @@ def _copy(axes: Sequence[_Axis], types: tuple, inputs: list[tuple], device: torc
     group = _GROUP.value
     batch = group if len(inputs) <= group else max(_WORDS // fields // group, 1) * group
     constants = *types, joined, dense, out_dense, vector, width, height
+    warps = _WARPS if len(axes) > 1 else _FLAT_WARPS
     for begin in range(0, len(inputs), batch):
         *firsts, total = accumulate(programs[begin : begin + batch], initial=0)
         rest = (column[begin : begin + batch] for column in (sources, targets, lengths, *strides))
         words = [2 * value + bias for value in chain.from_iterable(zip(firsts, *rest, strict=True))]
         words += [2 * total + bias] * (batch * fields - len(words))  # records that no program reaches
-        launch(cat_kernel, device, total, (tuple(words), sizes, out_strides), constants, num_warps=_WARPS)
+        launch(cat_kernel, device, total, (tuple(words), sizes, out_strides), constants, num_warps=warps)
 
 
 def _element_types(dtype: torch.dtype, out: Tensor) -> tuple | None:

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from moe_kernels.backends.protocol import Plan
 from moe_kernels.backends.triton.bitonic import WARPS
-from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch
+from moe_kernels.backends.triton.launch import INTERPRETED, cdiv
+from moe_kernels.backends.triton.launcher import Launcher
 from moe_kernels.backends.triton.radix import MAX_BITS, MIN_BITS, count_tile, place_tile, scan_table
 
 MAX_EXPERTS = 2**MAX_BITS - 1  # "no expert" takes the last bin
 _LOG_TILE = 6 if INTERPRETED else 10
-_SIZES = ["slots", "top_k", "token_stride", "k_stride", "experts"]
+_RUN_TIME = ["ids", "slots", "top_k", "token_stride", "k_stride", "experts", "scanned"]
 
 
 @triton.jit
@@ -20,8 +21,8 @@ def _load_experts(
     ids: tl.tensor,
     slots: tl.tensor,
     top_k: tl.tensor,
-    token_stride: tl.tensor,
-    k_stride: tl.tensor,
+    token_stride: tl.int64,
+    k_stride: tl.int64,
     experts: tl.tensor,
     LOG_TILE: tl.constexpr,
 ) -> tl.tensor:
@@ -32,13 +33,13 @@ def _load_experts(
     return tl.where((found >= 0) & (found < experts), found, experts).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=_RUN_TIME)
 def plan_count_kernel(
     ids: tl.tensor,
     slots: tl.tensor,
     top_k: tl.tensor,
-    token_stride: tl.tensor,
-    k_stride: tl.tensor,
+    token_stride: tl.int64,
+    k_stride: tl.int64,
     experts: tl.tensor,
     table: tl.tensor,
     BINS: tl.constexpr,
@@ -48,15 +49,16 @@ def plan_count_kernel(
     count_tile(digits, table, BINS)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=_RUN_TIME)
 def plan_place_kernel(
     ids: tl.tensor,
     slots: tl.tensor,
     top_k: tl.tensor,
-    token_stride: tl.tensor,
-    k_stride: tl.tensor,
+    token_stride: tl.int64,
+    k_stride: tl.int64,
     experts: tl.tensor,
     table: tl.tensor,
+    scanned: tl.tensor,
     order: tl.tensor,
     tokens: tl.tensor,
     inverse: tl.tensor,
@@ -66,7 +68,7 @@ def plan_place_kernel(
 ) -> None:
     tile, tiles, bins = tl.program_id(0), tl.num_programs(0), tl.arange(0, BINS)
     digits = _load_experts(ids, slots, top_k, token_stride, k_stride, experts, LOG_TILE)
-    expert, lane, row, ends = place_tile(digits, table, tiles, BINS, LOG_TILE)
+    expert, lane, row, ends = place_tile(digits, table, scanned, tiles, BINS, LOG_TILE)
     slot = (tile << LOG_TILE) + lane
     live = slot < slots
     tl.store(order + row, slot, live)
@@ -75,20 +77,24 @@ def plan_place_kernel(
     tl.store(group_ends + bins, ends, (bins < experts) & (tile == 0))
 
 
+_count, _place = Launcher(plan_count_kernel, num_warps=WARPS), Launcher(plan_place_kernel, num_warps=WARPS)
+
+
 def plan(expert_ids: Tensor, num_experts: int) -> Plan:
     """`Backend.plan` for up to `MAX_EXPERTS` experts."""
     slots, device = expert_ids.numel(), expert_ids.device
     tiles, bins = cdiv(slots, 1 << _LOG_TILE), 1 << max(MIN_BITS, num_experts.bit_length())
     order = expert_ids.new_empty(slots, dtype=torch.int32)
     result = Plan(
-        order, order.new_empty(slots), order.new_empty(expert_ids.shape), order.new_empty(num_experts)
+        order, order.new_empty(slots), order.new_empty(*expert_ids.shape), order.new_empty(num_experts)
     )
     if slots == 0:
         result.group_ends.zero_()
         return result
     table = order.new_empty(bins * tiles)
     arguments = expert_ids, slots, expert_ids.shape[1], *expert_ids.stride(), num_experts, table
-    launch(plan_count_kernel, device, tiles, arguments, (bins, _LOG_TILE), num_warps=WARPS)
-    scan_table(table, 1, tiles, bins)
-    launch(plan_place_kernel, device, tiles, (*arguments, *result), (bins, _LOG_TILE), num_warps=WARPS)
+    variant = expert_ids.dtype, bins
+    _count(device, tiles, variant, *arguments, bins, _LOG_TILE)
+    scanned = scan_table(table, 0, 1, tiles, bins)
+    _place(device, tiles, variant, *arguments, scanned, *result, bins, _LOG_TILE)
     return result

@@ -13,10 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_kernels.backends.triton.bitonic import sort_digits
-from moe_kernels.backends.triton.launch import INTERPRETED, launch
+from moe_kernels.backends.triton.launch import INTERPRETED
+from moe_kernels.backends.triton.launcher import Launcher
 
 MIN_BITS, MAX_BITS = 5, 10  # of a digit
-_FEW_TILES = tl.constexpr(4 if INTERPRETED else 128)  # so few that each program can sum the table for itself
+_IN_FLIGHT = tl.constexpr(2 if INTERPRETED else 16)  # lines of the table that a program loads at once
 _SCAN_TILES, _SCAN_BINS = (4, 32) if INTERPRETED else (1024, 4)
 
 
@@ -41,12 +42,17 @@ def count_ahead(
     tl.atomic_add(table + (places >> LOG_TILE) * BINS + digits, 1, live, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit(do_not_specialize=["first_line", "tiles"])
 def scan_kernel(
-    table: tl.tensor, tiles: tl.tensor, bins: tl.tensor, TILES: tl.constexpr, BINS: tl.constexpr
+    table: tl.tensor,
+    first_line: tl.tensor,
+    tiles: tl.tensor,
+    bins: tl.tensor,
+    TILES: tl.constexpr,
+    BINS: tl.constexpr,
 ) -> None:
     row, part = tl.program_id(0) // (bins // BINS), tl.program_id(0) % (bins // BINS)
-    table += row.to(tl.int64) * tiles * bins + part * BINS + tl.arange(0, BINS)[None, :]
+    table += (first_line + row.to(tl.int64) * tiles) * bins + part * BINS + tl.arange(0, BINS)[None, :]
     total = tl.zeros([BINS], tl.int32)
     for first in range(0, tiles, TILES):
         tile = first + tl.arange(0, TILES)[:, None]
@@ -55,40 +61,45 @@ def scan_kernel(
         total += tl.sum(counts, 0)
 
 
-def _scan(table: Tensor, programs: int, tiles: int, bins: int) -> None:
-    launch(scan_kernel, table.device, programs, (table, tiles, bins), (_SCAN_TILES, _SCAN_BINS), num_warps=8)
+_scan = Launcher(scan_kernel, num_warps=8)
 
 
 @cache
 def _compile_scan(device: torch.device) -> None:
     """Compile on the first call, so that a longer row does not stall a later one."""
-    _scan(torch.empty(0, dtype=torch.int32, device=device), 1, 0, 1 << MIN_BITS)
+    table = torch.empty(0, dtype=torch.int32, device=device)
+    _scan(device, 1, None, table, 0, 0, 1 << MIN_BITS, _SCAN_TILES, _SCAN_BINS)
 
 
-def scan_table(table: Tensor, rows: int, tiles: int, bins: int) -> None:
-    """Between the two kernels: where rows have many tiles, turn their counts into running totals."""
-    if tiles > _FEW_TILES.value:
-        _scan(table, rows * bins // _SCAN_BINS, tiles, bins)
-    else:
+def scan_table(table: Tensor, first_line: int, rows: int, tiles: int, bins: int, passes: int = 1) -> int:
+    """Between the two kernels: turn a big table's counts into running totals, and return 1 if it did.
+
+    Each program sums a small table for itself. That grows as the square of the tiles, but saves a launch.
+    """
+    if tiles <= (4 if INTERPRETED else 256 if rows * bins * passes <= 512 else 64):
         _compile_scan(table.device)
+        return 0
+    _scan(
+        table.device, rows * bins // _SCAN_BINS, None, table, first_line, tiles, bins, _SCAN_TILES, _SCAN_BINS
+    )
+    return 1
 
 
 @triton.jit
 def _read_table(
-    table: tl.tensor, tiles: tl.tensor, BINS: tl.constexpr
+    table: tl.tensor, scanned: tl.tensor, tiles: tl.tensor, BINS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each digit's count before this program's tile, in it, and in the whole row."""
     tile = tl.program_id(0) % tiles
     table += (tl.program_id(0) - tile).to(tl.int64) * BINS + tl.arange(0, BINS)
     own = tl.load(table + tile * BINS)
-    if tiles > _FEW_TILES:
+    if scanned:
         before, total = tl.load(table + (tile - 1) * BINS, tile > 0, 0), tl.load(table + (tiles - 1) * BINS)
         own -= before
     else:
-        in_flight: tl.constexpr = min(_FEW_TILES, 16)
         before, total = tl.zeros([BINS], tl.int32), tl.zeros([BINS], tl.int32)
-        for first in range(0, tiles, in_flight):
-            for i in tl.static_range(in_flight):
+        for first in range(0, tiles, _IN_FLIGHT):
+            for i in tl.static_range(_IN_FLIGHT):
                 counts = tl.load(table + (first + i) * BINS, first + i < tiles, 0)
                 before += tl.where(first + i < tile, counts, 0)
                 total += counts
@@ -97,13 +108,18 @@ def _read_table(
 
 @triton.jit
 def place_tile(
-    digits: tl.tensor, table: tl.tensor, tiles: tl.tensor, BINS: tl.constexpr, LOG_TILE: tl.constexpr
+    digits: tl.tensor,
+    table: tl.tensor,
+    scanned: tl.tensor,
+    tiles: tl.tensor,
+    BINS: tl.constexpr,
+    LOG_TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Sort this program's tile, so that neighbouring lanes store side by side.
 
     Returns the sorted digits, their old lanes, their places in the sorted row, and where each bin ends there.
     """
-    before, own, total = _read_table(table, tiles, BINS)
+    before, own, total = _read_table(table, scanned, tiles, BINS)
     offsets = tl.cumsum(total - own, 0) - (total - own) + before
     digits, lanes = sort_digits(digits, LOG_TILE)
     places = tl.gather(offsets, digits, 0) + tl.arange(0, 1 << LOG_TILE)

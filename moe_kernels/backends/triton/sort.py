@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_kernels.backends.triton.bitonic import WARPS, sort_digits
-from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch
+from moe_kernels.backends.triton.launch import INTERPRETED, cdiv
+from moe_kernels.backends.triton.launcher import Launcher
 from moe_kernels.backends.triton.radix import (
     MAX_BITS,
     MIN_BITS,
@@ -20,10 +21,9 @@ from moe_kernels.backends.triton.radix import (
     scan_table,
 )
 
-_LOG_TILE = 6 if INTERPRETED else 11
-_LOG_SHORT_TILES = range(5, 7) if INTERPRETED else range(10, 13)
-_AHEAD_TILES = 5 if INTERPRETED else 1024  # up to here, a launch costs more than counting with atomics
-_RUN_TIME = ["rows", "length", "key_bits", "signed", "descending", "shift", "ahead"]
+_LOG_SHORT_TILE, _LOG_TILE = (5, 6) if INTERPRETED else (10, 12)
+_AHEAD_TILES = 5 if INTERPRETED else 512  # up to here, counting with atomics costs less than a launch
+_RUN_TIME = ["keys", "length", "key_bits", "signed", "descending", "rows", "shift", "scanned"]
 
 
 @triton.jit
@@ -55,7 +55,7 @@ def sort_short_kernel(
     key_bits: tl.tensor,
     signed: tl.tensor,
     descending: tl.tensor,
-    rows: tl.tensor,
+    rows: tl.int64,
     values: tl.tensor,
     indices: tl.tensor,
     LOG_RUN: tl.constexpr,
@@ -91,6 +91,7 @@ def sort_count_kernel(
     descending: tl.tensor,
     shift: tl.tensor,
     table: tl.tensor,
+    AHEAD: tl.constexpr,
     BITS: tl.constexpr,
     LOG_TILE: tl.constexpr,
 ) -> None:
@@ -99,6 +100,10 @@ def sort_count_kernel(
     live = lane < length - first
     ordinal = _ordinal(tl.load(keys + (start + first) + lane, live), signed, descending)
     count_tile(_digit(ordinal, live, key_bits, shift, BITS), table, 1 << BITS)
+    if AHEAD:  # every later pass has a table of its own
+        for later in range(1, tl.cdiv(key_bits, BITS)):
+            line = later * tl.num_programs(0) + tl.program_id(0)
+            tl.store(table + (line << BITS) + tl.arange(0, 1 << BITS), 0)
 
 
 @triton.jit(do_not_specialize=_RUN_TIME)
@@ -110,10 +115,11 @@ def sort_place_kernel(
     descending: tl.tensor,
     shift: tl.tensor,
     table: tl.tensor,
-    ahead: tl.tensor,
+    scanned: tl.tensor,
     indices: tl.tensor,
     new_keys: tl.tensor,
     new_indices: tl.tensor,
+    AHEAD: tl.constexpr,
     BITS: tl.constexpr,
     LOG_TILE: tl.constexpr,
 ) -> None:
@@ -122,10 +128,13 @@ def sort_place_kernel(
     live = lane < length - first
     found = tl.load(keys + (start + first) + lane, live)
     digits = _digit(_ordinal(found, signed, descending), live, key_bits, shift, BITS)
-    _, lanes, places, _ = place_tile(digits, table, tiles, 1 << BITS, LOG_TILE)
+    if AHEAD:
+        table += shift // BITS * tl.num_programs(0) << BITS
+    _, lanes, places, _ = place_tile(digits, table, scanned, tiles, 1 << BITS, LOG_TILE)
     found = tl.gather(found, lanes, 0)
     tl.store(new_keys + start + places, found, live)
-    if ahead:
+    last = shift + BITS >= key_bits
+    if AHEAD and not last:
         digits = _digit(_ordinal(found, signed, descending), live, key_bits, shift + BITS, BITS)
         count_ahead(digits, places, live, table + (tl.num_programs(0) << BITS), tiles, 1 << BITS, LOG_TILE)
     # Between passes the indices are int32, in the front half of their buffers.
@@ -134,33 +143,36 @@ def sort_place_kernel(
         origins = first + lanes
     else:
         origins = tl.gather(tl.load(indices.to(narrow) + (start + first) + lane, live), lanes, 0)
-    if shift + BITS < key_bits:
-        tl.store(new_indices.to(narrow) + start + places, origins, live)
-    else:
+    if last:
         tl.store(new_indices + start + places, origins, live)
+    else:
+        tl.store(new_indices.to(narrow) + start + places, origins, live)
 
 
-def _sort_long(keys: Tensor, order: tuple[int, ...], values: Tensor, indices: Tensor) -> None:
-    (rows, length), device, key_bits = keys.shape, keys.device, order[1]
+_short, _count = Launcher(sort_short_kernel, num_warps=WARPS), Launcher(sort_count_kernel, num_warps=WARPS)
+_place = Launcher(sort_place_kernel, num_warps=WARPS, maxnreg=80)  # three programs to a multiprocessor
+_place_ahead = Launcher(sort_place_kernel, num_warps=WARPS, maxnreg=128)
+
+
+def _sort_long(keys: Tensor, rows: int, order: tuple[int, ...], values: Tensor, indices: Tensor) -> None:
+    device, (length, key_bits) = keys.device, order[:2]
     bits = max(key_bits, MIN_BITS) if key_bits <= MAX_BITS else 8
     passes, tiles = cdiv(key_bits, bits) or 1, cdiv(length, 1 << _LOG_TILE)
-    programs, constants = rows * tiles, (bits, _LOG_TILE)
-    ahead = passes > 1 and programs <= _AHEAD_TILES
-    if ahead:
-        tables = keys.new_zeros(passes, programs << bits, dtype=torch.int32).unbind()
-    else:
-        tables = (keys.new_empty(programs << bits, dtype=torch.int32),) * passes
+    programs = rows * tiles
+    ahead = passes > 1 and programs <= _AHEAD_TILES  # each pass counts for the next
+    constants, variant = (ahead, bits, _LOG_TILE), (keys.dtype, ahead, bits)
+    table = keys.new_empty((passes if ahead else 1) * programs << bits, dtype=torch.int32)
     buffers = [(values, indices)]  # the passes write to these in turn, and the last one to the result
     if passes > 1:
         buffers.append((torch.empty_like(keys), indices.new_empty(cdiv(rows * length, 2))))
-    for done, table in enumerate(tables):
-        left, arguments = passes - 1 - done, (keys, *order, done * bits, table)
+    place = _place_ahead if ahead else _place
+    for done in range(passes):
+        arguments, target = (keys, *order, done * bits, table), buffers[(passes - 1 - done) % 2]
         if done == 0 or not ahead:
-            launch(sort_count_kernel, device, programs, arguments, constants, num_warps=WARPS)
-        scan_table(table, rows, tiles, 1 << bits)
-        arguments += int(ahead and left > 0), indices, *buffers[left % 2]
-        launch(sort_place_kernel, device, programs, arguments, constants, num_warps=WARPS)
-        keys, indices = buffers[left % 2]
+            _count(device, programs, variant, *arguments, *constants)
+        scanned = scan_table(table, done * programs if ahead else 0, rows, tiles, 1 << bits, passes)
+        place(device, programs, variant, *arguments, scanned, indices, *target, *constants)
+        keys, indices = target
 
 
 def sort(keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
@@ -173,11 +185,13 @@ def sort(keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, 
     values, indices = keys.new_empty(rows, length), keys.new_empty(rows, length, dtype=torch.int64)
     signed = key_bits is None and dtype.is_signed
     order = length, 8 * dtype.itemsize if key_bits is None else key_bits, int(signed), int(descending)
-    if length > 1 << _LOG_SHORT_TILES[-1] and rows:
-        _sort_long(keys, order, values, indices)
-    elif length:
+    if rows and length > 1 << _LOG_TILE:
+        _sort_long(keys, rows, order, values, indices)
+    elif rows and length:
         log_run = (length - 1).bit_length()
-        log_tile = max(log_run, _LOG_SHORT_TILES[0])
-        programs, arguments = cdiv(rows, 1 << log_tile - log_run), (keys, *order, rows, values, indices)
-        launch(sort_short_kernel, keys.device, programs, arguments, (log_run, log_tile), num_warps=WARPS)
+        log_tile = max(log_run, _LOG_SHORT_TILE)
+        programs = cdiv(rows, 1 << log_tile - log_run)
+        _short(
+            keys.device, programs, (dtype, log_run), keys, *order, rows, values, indices, log_run, log_tile
+        )
     return values, indices
