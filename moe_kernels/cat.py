@@ -42,6 +42,10 @@ def strided_cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None =
     return out
 
 
+def _is_skipped(part: object) -> bool:
+    return isinstance(part, Tensor) and part.dim() == 1 and part.shape[0] == 0
+
+
 def _check_inputs(tensors: Sequence[Tensor], dim: int) -> tuple[list[Tensor], int, list[int], torch.dtype]:
     """The inputs at one rank, `dim` counted from the front, and the result's shape and dtype."""
     if not isinstance(tensors, Sequence):
@@ -49,14 +53,14 @@ def _check_inputs(tensors: Sequence[Tensor], dim: int) -> tuple[list[Tensor], in
     if not tensors:
         raise ValueError("tensors must hold at least one tensor, got none")
     parts = list(tensors)
-    lead = next((i for i, part in enumerate(parts) if getattr(part, "shape", None) != (0,)), 0)
+    lead = next((i for i, part in enumerate(parts) if not _is_skipped(part)), 0)
     model = parts[lead]
     check_tensors(**{f"tensors[{lead}]": model})
     if model.dim() == 0:
         raise ValueError(f"tensors[{lead}] must have at least one dimension, got shape []")
-    before, device, dtype = model.shape, model.device, model.dtype
-    dim = 0 if before == (0,) and isinstance(dim, int) else wrap_dim(dim, len(before))
-    others, rank, total = list(before), len(before), 0
+    device, dtype, rank = model.device, model.dtype, model.dim()
+    dim = 0 if _is_skipped(model) and isinstance(dim, int) else wrap_dim(dim, rank)
+    others, total = list(model.shape), 0
     del others[dim]
     for i, part in enumerate(parts):  # hundreds of times a call, so each test is first made the quick way
         if not isinstance(part, Tensor) or part.device != device:
@@ -68,9 +72,9 @@ def _check_inputs(tensors: Sequence[Tensor], dim: int) -> tuple[list[Tensor], in
             total += sizes.pop(dim)
             if sizes == others:
                 continue
-        if part.shape != (0,):
+        if not _is_skipped(part):
             raise ValueError(
-                f"tensors[{i}] must match the shape of tensors[{lead}], {list(before)}, "
+                f"tensors[{i}] must match the shape of tensors[{lead}], {list(model.shape)}, "
                 f"except along dim {dim}, got {list(part.shape)}"
             )
         parts[i] = part.view(*others[:dim], 0, *others[dim:])

@@ -1,6 +1,7 @@
 """The stable sort."""
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -54,7 +55,7 @@ def wrap_dim(dim: int, rank: int) -> int:
         raise TypeError(f"dim must be an int, got {type(dim).__name__}")
     if not -rank <= dim < rank:
         raise ValueError(f"dim must be between {-rank} and {rank - 1}, got {dim}")
-    return dim % rank
+    return operator.index(dim) % rank  # a plain int even where torch.compile made it symbolic
 
 
 def _check_key_bits(key_bits: int, dtype: torch.dtype) -> None:

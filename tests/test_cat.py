@@ -115,14 +115,14 @@ def test_opcheck(backend, device):
 
 
 def test_compiles_without_a_break_for_any_length(device):
-    def join(a, b, out):
-        return strided_cat([a, b.T, a.new_empty(0)], -2), strided_cat([b, b], out=out)
+    def join(a, b, dim, out):
+        return strided_cat([a, b.T, a.new_empty(0)], dim), strided_cat([b, b], out=out)
 
     compiled = torch.compile(join, backend="aot_eager", fullgraph=True, dynamic=True)
     for length in (4, 7):
         a, b = torch.randn(length, 3, device=device), torch.randn(3, 5, device=device).half()
         out = torch.zeros(6, 5, device=device)
-        assert_equal(compiled(a, b, out)[0], torch.cat([a, b.T]))
+        assert_equal(compiled(a, b, -2, out)[0], torch.cat([a, b.T]))
         assert_equal(out, torch.cat([b, b]).float())
 
 
