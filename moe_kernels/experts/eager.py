@@ -32,8 +32,9 @@ class EagerStep(torch.autograd.Function):
         activation: Activation
         inputs, (kernels, activation, expert_ids, rows, keep_pre) = Inputs(*arguments[:6]), arguments[6]
         plan = make_plan(kernels, expert_ids, inputs.down.shape[0], rows)
-        out, pre = Step(kernels, inputs, activation, plan).forward(keep_pre)
-        ctx.save_for_backward(*inputs, *plan, pre)
+        step = Step(kernels, inputs, activation, plan)
+        out, pre = step.forward(keep_pre)
+        ctx.save_for_backward(*inputs, *plan, step.groups if isinstance(step.groups, Tensor) else None, pre)
         ctx.kernels, ctx.activation = kernels, activation
         return out
 
@@ -43,9 +44,9 @@ class EagerStep(torch.autograd.Function):
             raise RuntimeError(
                 "expert_ffn has no second derivative: use permute and the grouped matmuls for that"
             )
-        *saved, pre = ctx.saved_tensors
+        *saved, groups, pre = ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `pre` now lives in this frame alone
-        step = Step(ctx.kernels, Inputs(*saved[:6]), ctx.activation, Plan(*saved[6:]))
+        step = Step(ctx.kernels, Inputs(*saved[:6]), ctx.activation, Plan(*saved[6:]), groups=groups)
         wanted = [name for name, needed in zip(Inputs._fields, ctx.needs_input_grad, strict=False) if needed]
         grads: Gradients = {}
         d_pre = step.backward_down(row_major(d_out), pre, wanted, grads)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from moe_kernels.backends.activation import Activation
-from moe_kernels.backends.protocol import Backend, Plan, sum_dtype
+from moe_kernels.backends.protocol import Backend, Groups, Plan, sum_dtype
 
 
 class Inputs(NamedTuple):
@@ -61,10 +61,11 @@ class Step:
         plan: Plan,
         totals: Gradients | None = None,
         add: Tensor | None = None,
+        groups: Groups | None = None,
     ) -> None:
         self.kernels, self.inputs, self.activation, self.plan = kernels, inputs, activation, plan
         self.totals, self.add = totals or {}, add
-        self.groups = kernels.groups(plan.group_ends, plan.tokens.shape[0])
+        self.groups = kernels.groups(plan.group_ends, plan.tokens.shape[0]) if groups is None else groups
 
     def up(self, keep_pre: bool) -> tuple[Tensor | None, Tensor]:
         """The pre-activations, if kept, and the activations."""

@@ -26,11 +26,11 @@ def _multiply(
 ) -> gl.tensor:
     """Start this turn's step, and wait for the step before it."""
     a_stages, b_stages, full, _ = ring
-    stage = turn % STAGES
+    stage = turn & STAGES - 1
     a = block(a_stages, 2 * stage + HALF, 64, 64)
     a = a.permute([1, 0]) if FORM.a_transposed else a
     b = b_stages.index(stage).permute([1, 0]) if FORM.b_transposed else block(b_stages, stage, DEPTH, COLUMNS)
-    mbarrier.wait(full.index(stage), turn // STAGES & 1)
+    mbarrier.wait(full.index(stage), turn >> 2 & 1)
     if FORM.gather and FORM.fence:  # threads wrote the rows, and the tensor cores read through another proxy
         fence_async_shared()
     return warpgroup_mma_init(warpgroup_mma_wait(1, deps=[warpgroup_mma(a, b, total, is_async=True)]))
@@ -80,17 +80,17 @@ def consume(
             )
             if FORM.skip:
                 for idle in range(turn, gl.where(row < end, turn, until)):
-                    mbarrier.wait(full.index(idle % STAGES), idle // STAGES & 1)
-                    mbarrier.arrive(free.index((idle - 1) % STAGES), pred=idle > first)
+                    mbarrier.wait(full.index(idle & STAGES - 1), idle >> 2 & 1)
+                    mbarrier.arrive(free.index((idle - 1) & STAGES - 1), pred=idle > first)
                 turn = gl.where(row < end, turn, until)
             for now in range(turn, until):
                 total = _multiply(ring, now, total, HALF, FORM)
-                mbarrier.arrive(free.index((now - 1) % STAGES), pred=now > first)
+                mbarrier.arrive(free.index((now - 1) & STAGES - 1), pred=now > first)
             turn = until
             if (i < PIECES) & (place[1] < place[2]):
                 held, state = PIECE(held, i, place, state, buffers, outputs, FORM)
         product = warpgroup_mma_wait(0, deps=[total])
-        mbarrier.arrive(free.index((turn - 1) % STAGES), pred=steps > 0)
+        mbarrier.arrive(free.index((turn - 1) & STAGES - 1), pred=steps > 0)
         product, state = BEGIN(product, place, (group, row, end, column), state, buffers, outputs, FORM)
         held, place = _hold(product, dtype, FORM), (group, row, end, column)
         number += 1

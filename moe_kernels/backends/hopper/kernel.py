@@ -27,7 +27,8 @@ class Form(NamedTuple):
     keep_pre: bool = False
     pieces: int = 4  # into which the epilogue is cut
     skip: bool = False
-    prefetch: int = 0
+    registers: int = 232
+    overlap: bool = False
     fence: bool = True
     stagger: int = 1
 
@@ -74,6 +75,9 @@ def matmul_kernel(
     upper, lower = _make_buffers(out, FORM), _make_buffers(out, FORM)
     outputs = out, act, pre, width, extra
     fence_async_shared()
+    if FORM.overlap:
+        code: gl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
+        gl.inline_asm_elementwise(code, "=r", [], gl.int32, False, 1)
     gl.warp_specialize(
         [
             (consume, (ring, mailbox, upper, outputs, 0, BEGIN, PIECE, FORM)),
@@ -84,5 +88,8 @@ def matmul_kernel(
             ),
         ],
         [4, 4 if FORM.gather else 1],
-        [232, 40],  # registers a thread; the first consumer gets what is left, also 232
+        [
+            FORM.registers,
+            504 - 2 * FORM.registers,
+        ],  # registers a thread; the first consumer gets what is left, also 232
     )

@@ -1,7 +1,7 @@
 """The producers: they pick a program's tiles, announce them, and fill the ring.
 
 The copy engine brings everything but gathered rows, which 128 threads copy 16 bytes at a time. A gathered
-operand comes as `(pointer, tokens, row pitch / 8, width / 8)`, so that the compiler knows it to be aligned.
+`a` comes as `(pointer, tokens, row pitch / 8, width / 8)`.
 """
 
 from triton.experimental import gluon
@@ -11,10 +11,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from moe_kernels.backends.hopper.descriptors import load_box, ragged_at
 from moe_kernels.backends.hopper.dialect import copy_async
 from moe_kernels.backends.hopper.ring import COLUMNS, DEPTH, ROWS, acquire, block, post
-from moe_kernels.backends.triton.scheduler import slice_k_tile, slice_m_tile
+from moe_kernels.backends.triton.scheduler import group_rows, slice_k_tile, slice_m_tile
 
 _COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_HALF = gl.constexpr(COLUMNS // 2)
 
 
 @gluon.jit
@@ -35,34 +34,20 @@ def _read_tokens(a: gl.tuple, row: gl.tensor, end: gl.tensor, COUNT: gl.constexp
 @gluon.jit
 def _gather(
     a: gl.tuple,
-    tokens: gl.tensor,
+    starts: gl.tensor,
     column: gl.tensor,
     arrived: gl.shared_memory_descriptor,
     buffer: gl.shared_memory_descriptor,
 ) -> None:
-    pointer, _, pitch, width = a
-    lane = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, _COPY))
-    # As one instruction, this stays in the loop. Hoisted, the 64-bit products would not fit the registers.
-    starts = gl.inline_asm_elementwise(
-        "mad.wide.s32 $0, $1, $2, $3;",
-        "=l,r,r,l",
-        [tokens, pitch, (column // 8).to(gl.int64)],
-        gl.int64,
-        True,
-        1,
-    )
-    inside = gl.multiple_of(column, 64) + lane < 8 * width
-    copy_async(
-        buffer, (pointer + lane)[None, :] + 8 * starts[:, None], (tokens >= 0)[:, None] & inside[None, :]
-    )
+    """Start to copy from rows that start at `16 * starts` bytes. A negative start gives zeros."""
+    pointer, _, _, width = a
+    columns = gl.multiple_of(column, 64) + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, _COPY))
+    # One instruction an address. Left to itself the compiler takes five, and the producer then sets the pace.
+    operands = [starts[:, None], (pointer + columns).to(gl.int64)[None, :]]
+    sources = gl.inline_asm_elementwise("mad.wide.s32 $0, $1, 16, $2;", "=l,r,l", operands, gl.int64, True, 1)
+    sources = gl.max_contiguous(gl.multiple_of(sources.to(pointer.dtype), [16, 16]), [1, 8])
+    copy_async(buffer, sources, starts[:, None] > gl.where(columns < 8 * width, -1, 2**31 - 1)[None, :])
     async_copy.mbarrier_arrive(arrived, increment_count=False)
-
-
-@gluon.jit
-def _prefetch(a: gl.tuple, tokens: gl.tensor, step: gl.tensor, wanted: gl.tensor) -> None:
-    if wanted:
-        at = a[0] + 8 * (tokens.to(gl.int64) * a[2] + 8 * step)
-        gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [at], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -76,39 +61,28 @@ def slice_m(
 ) -> None:
     """Rows of `a` times a matrix of the stack `b`."""
     tickets, width, table, groups, depth = work
+    PARTS: gl.constexpr = 2 if FORM.paired else 1
     column_tiles = (width + COLUMNS - 1) // COLUMNS
     total, tile, number, turn = gl.load(table) * column_tiles, gl.program_id(0), 0, 0
     while tile < total:
         group, row, end, n = slice_m_tile(table, tile, column_tiles)
-        left = n * (_HALF if FORM.paired else COLUMNS)
-        right = left + (width // 2 if FORM.paired else _HALF)
+        left = n * (COLUMNS // PARTS)
         # The rows past the last group take one step of zeros.
-        steps, loaded_end = (
-            gl.where(group < groups, (depth + DEPTH - 1) // DEPTH, 1),
-            gl.where(group < groups, end, row),
-        )
-        if FORM.gather:
-            tokens = _read_tokens(a, row, loaded_end, ROWS)
-            if FORM.prefetch:
-                own = row + gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [4], [0]))
-                own = gl.load(a[1] + own, own < loaded_end, 0)
+        steps = gl.where(group < groups, (depth + DEPTH - 1) // DEPTH, 1)
         post(mailbox, number, (steps, group, row, end, left))
+        end = gl.where(group < groups, end, row)
+        if FORM.gather:
+            starts = _read_tokens(a, row, end, ROWS) * a[2]
         for step in range(steps):
             stage, full = acquire(ring, turn, 2 * DEPTH * (COLUMNS if FORM.gather else COLUMNS + ROWS))
-            for half in gl.static_range(2):
-                column = right if half else left
+            for part in gl.static_range(PARTS):
+                column = left + part * (width // 2)
                 at = (group, column, step * DEPTH) if FORM.b_transposed else (group, step * DEPTH, column)
-                load_box(b, at, full, block(ring[1], 2 * stage + half, _HALF, DEPTH))
+                load_box(b, at, full, block(ring[1], PARTS * stage + part, COLUMNS // PARTS, DEPTH))
             if FORM.gather:
-                _gather(a, tokens, step * DEPTH, full, ring[0].index(stage))
-                if FORM.prefetch == 1:
-                    _prefetch(a, own, step + 4, step + 4 < steps)
-                if FORM.prefetch == 2:
-                    if (step % 4 == 0) & (step // 4 % 2 == n % 2):
-                        for j in gl.static_range(4):
-                            _prefetch(a, own, step + 4 + j, step + 4 + j < steps)
+                _gather(a, starts, step * DEPTH, full, ring[0].index(stage))
             else:
-                load_box(a, ragged_at(row, loaded_end, step * DEPTH), full, ring[0].index(stage))
+                load_box(a, ragged_at(row, end, step * DEPTH), full, ring[0].index(stage))
             if step == steps // 2:  # away from the tile's start, which has waits of its own
                 tile = _next_tile(tile, table, total, tickets)
             turn += 1
@@ -126,15 +100,15 @@ def slice_k(
     FORM: gl.constexpr,
 ) -> None:
     """A group's rows of `a`, transposed, times its rows of `b`."""
-    tickets, width, table, bounds, groups, height = work[:6]
+    tickets, width, table, groups, height = work[:5]
     row_tiles, column_tiles = (height + ROWS - 1) // ROWS, (width + COLUMNS - 1) // COLUMNS
     total, tile, number, turn = groups * row_tiles * column_tiles, gl.program_id(0), 0, 0
     while tile < total:
         group, m, n = slice_k_tile(tile, row_tiles, column_tiles)
-        start, end = gl.load(bounds + group), gl.load(bounds + group + 1)
+        start, end = group_rows(table, group)
         steps = gl.maximum((end - start + DEPTH - 1) // DEPTH, 1)  # an empty group takes one step of zeros
-        if len(work) > 6:  # ... unless it would only add them
-            steps = gl.where(gl.load(work[6] + group) & (start == end), 0, steps)
+        if len(work) > 5:  # ... unless it would only add them
+            steps = gl.where(gl.load(work[5] + group) & (start == end), 0, steps)
         if FORM.gather:
             tokens = _read_tokens(a, start, end, DEPTH)
         if steps > 0:
@@ -144,12 +118,12 @@ def slice_k(
             tile = _next_tile(tile, table, total, tickets)
         for step in range(steps):
             row = start + step * DEPTH
-            if FORM.gather:  # in flight while this step waits for its stage
+            if FORM.gather:  # the next step's tokens are in flight while this one waits for its stage
                 next_tokens = _read_tokens(a, row + DEPTH, end, DEPTH)
             stage, full = acquire(ring, turn, 2 * DEPTH * (COLUMNS if FORM.gather else COLUMNS + ROWS))
             load_box(b, ragged_at(row, end, n * COLUMNS), full, ring[1].index(stage))
             if FORM.gather:
-                _gather(a, tokens, m * ROWS, full, block(ring[0], stage, DEPTH, ROWS))
+                _gather(a, tokens * a[2], m * ROWS, full, block(ring[0], stage, DEPTH, ROWS))
                 tokens = next_tokens
             else:
                 load_box(a, ragged_at(row, end, m * ROWS), full, ring[0].index(stage))

@@ -47,8 +47,8 @@ def block(
 def acquire(ring: gl.tuple, turn: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
     """Wait until this turn's stage is free. Returns it, and the barrier that now expects `BYTES`."""
     _, _, full, free = ring
-    stage = turn % STAGES
-    mbarrier.wait(free.index(stage), (turn // STAGES & 1) ^ 1)
+    stage = turn & STAGES - 1
+    mbarrier.wait(free.index(stage), (turn >> 2 & 1) ^ 1)
     mbarrier.expect(full.index(stage), BYTES)
     return stage, full.index(stage)
 

@@ -96,7 +96,7 @@ def up(product: tl.tensor, place: tl.tuple, outputs: tl.tuple, ACT: tl.constexpr
 def d_act(product: tl.tensor, place: tl.tuple, outputs: tl.tuple, ACT: tl.constexpr) -> None:
     """Store the results of `Backend.d_act`; the gradient of the scale as one partial sum a column tile."""
     rows, live, n, width = place
-    pre, scales, d_pre, scaled_act, partial_sums = outputs
+    scaled_act, d_pre, pre, scales, partial_sums = outputs
     scale = tl.load(scales + rows, live, 0.0).to(tl.float32)[:, None]
     d_scale = tl.zeros([product.shape[0]], tl.float32)
     COUNT: tl.constexpr = 32  # columns at a time, to stay within the registers

@@ -4,18 +4,23 @@ The short path uses Triton's private interface, and this is the only file that d
 that it has not been checked against, every launch takes the ordinary path.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
 from typing import Any, NamedTuple
 
 import torch
 import triton
+from torch import Tensor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 _SHORT_PATH = not INTERPRETED and triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+_REPEATS = triton.__version__.startswith("3.6.")
 if _SHORT_PATH:
     from triton._C.libtriton import native_specialize_impl
     from triton.backends.nvidia.compiler import CUDABackend
 _compiled: dict[tuple, Any] = {}
+
+Launch = tuple[Any, int, int, tuple] | None  # the compiled kernel, its card, programs and arguments, if known
 
 
 def _mend_interpreter() -> None:
@@ -73,7 +78,7 @@ def launch(
     *,
     descriptors: tuple = (),
     **options: Any,
-) -> None:
+) -> Launch:
     """Run that many programs of `kernel(*descriptors, *arguments, *constants)`.
 
     Args:
@@ -81,20 +86,19 @@ def launch(
         descriptors: tensor descriptors, whose types the constants must determine.
     """
     if programs <= 0:
-        return
+        return None
     everything = (*descriptors, *arguments, *constants)
     if not _SHORT_PATH or torch._C._cuda_getDevice() != device.index:
         _launch_slowly(kernel, device, programs, everything, options)
-        return
+        return None
     specialisation = native_specialize_impl(CUDABackend, arguments, False, True, True)
     key = (id(kernel), device.index, specialisation, constants, *options.items())
     if (compiled := _compiled.get(key)) is None:
-        _compiled[key] = _launch_slowly(kernel, device, programs, everything, options)
+        compiled = _compiled[key] = _launch_slowly(kernel, device, programs, everything, options)
     else:
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
-        compiled.run(
-            programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *everything
-        )
+        head = programs, 1, 1, torch._C._cuda_getCurrentRawStream(device.index), compiled.function
+        compiled.run(*head, compiled.packed_metadata, None, None, None, *everything)
+    return compiled, device.index, programs, everything
 
 
 def _launch_slowly(kernel: Any, device: torch.device, programs: int, arguments: tuple, options: dict) -> Any:
@@ -102,3 +106,58 @@ def _launch_slowly(kernel: Any, device: torch.device, programs: int, arguments: 
         return kernel[(programs,)](*arguments)
     with torch.cuda.device(device):
         return kernel[(programs,)](*arguments, **options)
+
+
+def remembered(function: Callable[..., Launch]) -> Callable[..., None]:
+    """Repeat the one launch that `function` makes, without running it, when it gets the same arguments again.
+
+    Tensors are the same if their address, dtype, shape and strides are, and from step to step they mostly
+    are. So the function must depend on nothing else, and allocate nothing.
+    """
+    repeats: dict[tuple, Callable[[], bool]] = {}
+
+    @wraps(function)
+    def run(*arguments: Any) -> None:
+        key = tuple(
+            [(x.data_ptr(), x.dtype, x.shape, x.stride()) if isinstance(x, Tensor) else x for x in arguments]
+        )
+        if (repeat := repeats.get(key)) is not None and repeat():
+            return
+        if (made := function(*arguments)) is not None and _REPEATS:
+            if len(repeats) >= 2048:
+                repeats.clear()
+            repeats[key] = _repeater(*made)
+
+    return run
+
+
+def _repeater(compiled: Any, index: int, programs: int, arguments: tuple) -> Callable[[], bool]:
+    """A call of Triton 3.6's C launcher, with the descriptors encoded and the tensors, not kept, as addresses."""
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    def address(x: Any) -> Any:
+        return x.data_ptr() if isinstance(x, Tensor) else tuple(map(address, x)) if type(x) is tuple else x
+
+    wrapper = compiled.run.launch
+    launcher = wrapper.__closure__[wrapper.__code__.co_freevars.index("launcher")].cell_contents
+    layouts = iter(compiled.metadata.tensordesc_meta)
+    rest = [
+        compiled.function,
+        False,
+        compiled.run.launch_pdl,
+        None,
+        None,
+        compiled.packed_metadata,
+        None,
+        None,
+        None,
+    ]
+    for x in arguments:
+        rest += make_tensordesc_arg(x, next(layouts)) if hasattr(x, "block_shape") else [address(x)]
+
+    def repeat() -> bool:
+        if on_card := torch._C._cuda_getDevice() == index:
+            launcher(programs, 1, 1, torch._C._cuda_getCurrentRawStream(index), *rest)
+        return on_card
+
+    return repeat

@@ -3,8 +3,6 @@
 Tiles run down a band of row tiles and then across, so that those in flight share their operands in L2.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -18,32 +16,23 @@ _BAND = tl.constexpr(16)
 _ENTRY = tl.constexpr(8)  # integers in a row of the table
 
 
-class Schedule(NamedTuple):
-    """The Triton back ends' `Groups`.
+def make_table(group_ends: Tensor, rows: int, zero_rest: bool = False) -> Tensor:
+    """See `Backend.groups`: the Triton back ends' `Groups` is this table.
 
-    `table[0]` holds the number of row tiles, and a ticket counter that every kernel leaves at 0.
-    `table[1 + i]` holds, for row tile i: its group, its band's first tile, tile count and first row, and the
-    group's end. Rows past the last group, if they are to be zeros, make a group numbered G.
+    Row 0 holds the number of row tiles, and a ticket counter that every kernel leaves at 0. Row 1 + i holds, for
+    row tile i: its group, its band's first tile, tile count and first row, and the group's end. Rows past the
+    last group, if they are to be zeros, make a group numbered G. The last column holds where each group starts.
     """
-
-    bounds: Tensor  # [G + 1]: group g has rows bounds[g] to bounds[g + 1]
-    table: Tensor
-    rows: int
-
-    @property
-    def most_row_tiles(self) -> int:
-        """A bound on the number of row tiles, known without the device."""
-        return self.table.shape[0] - 1
-
-
-def make_schedule(group_ends: Tensor, rows: int, zero_rest: bool = False) -> Schedule:
-    """See `Backend.groups`."""
     groups = group_ends.shape[0]
-    bounds = group_ends.new_empty(groups + 1, dtype=torch.int32)
-    table = bounds.new_empty(1 + min(cdiv(rows, TILE_ROWS) + groups, rows), 8)
-    arguments = group_ends, group_ends.stride(0), bounds, table, rows, rows if zero_rest else 0
-    launch(_schedule_kernel, bounds.device, groups + 1, arguments, (256,), num_warps=1)
-    return Schedule(bounds, table, rows)
+    table = group_ends.new_empty((1 + cdiv(rows, TILE_ROWS) + groups, 8), dtype=torch.int32)
+    arguments = group_ends, group_ends.stride(0), table, rows, rows if zero_rest else 0
+    launch(_table_kernel, table.device, groups + 1, arguments, (256,), num_warps=1)
+    return table
+
+
+def most_row_tiles(table: Tensor) -> int:
+    """A bound on the number of row tiles, known without the device."""
+    return table.shape[0] - 1
 
 
 @triton.jit
@@ -60,10 +49,9 @@ def _read_ends(
 
 
 @triton.jit(do_not_specialize=["stride", "rows", "rest_end"], do_not_specialize_on_alignment=["group_ends"])
-def _schedule_kernel(
+def _table_kernel(
     group_ends: tl.tensor,
     stride: tl.tensor,
-    bounds: tl.tensor,
     table: tl.tensor,
     rows: tl.tensor,
     rest_end: tl.tensor,
@@ -89,10 +77,17 @@ def _schedule_kernel(
         entry = group, first_tile + band, tl.minimum(count - band, _BAND), start + band * _ROWS, end
         for field in tl.static_range(5):
             tl.store(table + (1 + first_tile + i) * _ENTRY + field, entry[field], i < count)
-    tl.store(bounds + group, start)
+    tl.store(table + group * _ENTRY + _ENTRY - 1, start)
     if group == groups:
         tl.store(table, first_tile + count)
         tl.store(table + 1, 0)
+
+
+@triton.jit
+def group_rows(table: tl.tensor, group: tl.tensor) -> tl.tuple:
+    """Group -> its first row, and its end."""
+    start = table + group * _ENTRY + _ENTRY - 1
+    return tl.load(start), tl.load(start + _ENTRY)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from moe_kernels.backends.triton.launch import cdiv, launch
 from moe_kernels.backends.triton.numerics import multiply_add
-from moe_kernels.backends.triton.scheduler import TILE_ROWS, Schedule, slice_k_tile
+from moe_kernels.backends.triton.scheduler import TILE_ROWS, group_rows, slice_k_tile
 from moe_kernels.backends.triton.tiles import choose_tiles, is_regular
 from moe_kernels.backends.triton.views import load_tile, of_group, store_tile, view
 
@@ -14,7 +14,7 @@ _ROWS = tl.constexpr(TILE_ROWS)
 
 
 def slice_k(
-    a: Tensor, b: Tensor, groups: Schedule, out: Tensor, tokens: Tensor | None, add: Tensor | None
+    a: Tensor, b: Tensor, table: Tensor, tokens: Tensor | None, add: Tensor | None, out: Tensor
 ) -> None:
     """See `Backend.slice_k`."""
     count, height, width = out.shape
@@ -24,11 +24,9 @@ def slice_k(
     # A load of indices in the loop halves the buffers that the compiler makes.
     stages = tiles.stages if tokens is None else 2 * tiles.stages - 1
     programs = count * cdiv(height, TILE_ROWS) * cdiv(width, tiles.columns)
-    arguments = view(a), view(b), view(out), tokens, add, groups.bounds, height, width
+    arguments = view(a), view(b), view(out), tokens, add, table, height, width
     constants = tiles.columns, tiles.depth, tiles.precision
-    launch(
-        _slice_k_kernel, a.device, programs, arguments, constants, num_warps=tiles.warps, num_stages=stages
-    )
+    launch(_slice_k_kernel, a.device, programs, arguments, constants, num_warps=8, num_stages=stages)
 
 
 @triton.jit(do_not_specialize_on_alignment=["tokens", "add"])
@@ -38,7 +36,7 @@ def _slice_k_kernel(
     out: tl.tuple,
     tokens: tl.tensor,
     add: tl.tensor,
-    bounds: tl.tensor,
+    table: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     COLUMNS: tl.constexpr,
@@ -48,7 +46,7 @@ def _slice_k_kernel(
     group, m, n = slice_k_tile(
         tl.program_id(0), (height + _ROWS - 1) // _ROWS, (width + COLUMNS - 1) // COLUMNS
     )
-    start, end = tl.load(bounds + group), tl.load(bounds + group + 1)
+    start, end = group_rows(table, group)
     if add is not None:
         adding = tl.load(add + group)
         if adding & (start == end):
@@ -56,9 +54,8 @@ def _slice_k_kernel(
     ms, ns = m * _ROWS + tl.arange(0, _ROWS), n * COLUMNS + tl.arange(0, COLUMNS)
 
     total = tl.zeros([_ROWS, COLUMNS], tl.float32)
-    for step in range(
-        tl.maximum((end - start + DEPTH - 1) // DEPTH, 1)
-    ):  # a path round the loop serialises wgmma
+    # At least one step: with a path round the loop, ptxas serialises the matrix instructions.
+    for step in range(tl.maximum((end - start + DEPTH - 1) // DEPTH, 1)):
         rows = start + step * DEPTH + tl.arange(0, DEPTH)
         live = rows < end
         sources = rows if tokens is None else tl.load(tokens + rows, live, 0)

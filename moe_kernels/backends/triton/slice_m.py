@@ -9,22 +9,26 @@ from torch import Tensor
 from moe_kernels.backends.activation import Activation
 from moe_kernels.backends.triton.launch import cdiv, launch
 from moe_kernels.backends.triton.numerics import multiply_add
-from moe_kernels.backends.triton.scheduler import TILE_ROWS, Schedule, slice_m_tile
-from moe_kernels.backends.triton.tiles import Tiles
-from moe_kernels.backends.triton.views import addresses, load_tile, of_group, view
+from moe_kernels.backends.triton.scheduler import TILE_ROWS, most_row_tiles, slice_m_tile
+from moe_kernels.backends.triton.tiles import Tiles, choose_tiles, is_regular
+from moe_kernels.backends.triton.views import addresses, of_group, view
 
 _ROWS = tl.constexpr(TILE_ROWS)
+
+
+def slice_m_tiles(a: Tensor, b: Tensor, out: Tensor) -> Tiles:
+    """The tiles that `launch_slice_m` takes, where `out` is its first output."""
+    return choose_tiles(a, b.shape[2], a.stride(1) == 1 and is_regular(a, b, out))
 
 
 def launch_slice_m(
     a: Tensor,
     b: Tensor,
-    schedule: Schedule,
-    tiles: Tiles,
+    table: Tensor,
+    tokens: Tensor | None,
     epilogue: Any,
     outputs: tuple,
     *,
-    tokens: Tensor | None,
     bias: Tensor | None = None,
     activation: Activation | None = None,
     paired: bool = False,
@@ -34,36 +38,18 @@ def launch_slice_m(
     Args:
         paired: a tile's left half comes from the left half of `b`'s columns, and its right from the right.
     """
-    groups, depth, width = b.shape
-    programs = schedule.most_row_tiles * cdiv(width, tiles.columns)
-    arguments = (
-        view(a),
-        view(b),
-        view(bias),
-        tokens,
-        schedule.table,
-        outputs,
-        groups,
-        depth,
-        width // 2 if paired else width,
-    )
+    (groups, depth, width), tiles = b.shape, slice_m_tiles(a, b, outputs[0])
+    programs = most_row_tiles(table) * cdiv(width, tiles.columns)
+    arguments = view(a), view(b), bias, tokens, table, outputs, groups, depth, width // (1 + paired)
     constants = epilogue, activation, paired, tiles.columns, tiles.depth, tiles.precision
-    launch(
-        _slice_m_kernel,
-        a.device,
-        programs,
-        arguments,
-        constants,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
-    )
+    launch(_slice_m_kernel, a.device, programs, arguments, constants, num_warps=8, num_stages=tiles.stages)
 
 
 @triton.jit(do_not_specialize=["groups"], do_not_specialize_on_alignment=["tokens"])
 def _slice_m_kernel(
     a: tl.tuple,
     b: tl.tuple,
-    bias: tl.tuple,
+    bias: tl.tensor,
     tokens: tl.tensor,
     table: tl.tensor,
     outputs: tl.tuple,
@@ -105,5 +91,5 @@ def _slice_m_kernel(
         total = multiply_add(x, y, total, PRECISION)
 
     if bias is not None:
-        total += load_tile(bias, group + tl.arange(0, 1), columns, inside[None, :]).to(tl.float32)
+        total += tl.load(bias + group.to(tl.int64) * width + columns, inside, 0.0).to(tl.float32)[None, :]
     EPILOGUE(total, (rows, rows < end, n, tl.cast(width, tl.int32)), outputs, ACT)

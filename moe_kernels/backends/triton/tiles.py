@@ -9,12 +9,11 @@ from moe_kernels.backends.triton.scheduler import TILE_ROWS
 
 
 class Tiles(NamedTuple):
-    """A `TILE_ROWS x columns` tile, `depth` deep in each of `stages` buffers."""
+    """A `TILE_ROWS x columns` tile, `depth` deep in each of `stages` buffers, for 8 warps."""
 
     columns: int
     depth: int
     precision: str
-    warps: int
     stages: int
 
 
@@ -33,7 +32,7 @@ def choose_tiles(a: torch.Tensor, columns: int, regular: bool) -> Tiles:
     columns = min(max(power_of_two(columns), 32), widest)
     stage_bytes = (TILE_ROWS + columns) * depth * a.element_size()
     precision = "tf32" if single and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
-    return Tiles(columns, depth, precision, 8, min(limits.shared_memory // stage_bytes, 4))
+    return Tiles(columns, depth, precision, min(limits.shared_memory // stage_bytes, 4))
 
 
 def is_regular(*operands: torch.Tensor) -> bool:
