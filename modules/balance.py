@@ -81,10 +81,12 @@ def routing_statistics(
         The statistics by the router's name in `model`, such as "blocks.0.mlp.router".
     """
     check_model(model)
-    ledgers = {}
+    ledgers: dict[str, Ledger] = {}
     for name, module in model.named_modules():
         if isinstance(ledger := module._modules.get("ledger"), Ledger):  # a layer keeps it for other routers
-            ledgers[name if isinstance(module, TopKRouter) else f"{name}.router".lstrip(".")] = ledger
+            ledgers.setdefault(
+                name if isinstance(module, TopKRouter) else f"{name}.router".lstrip("."), ledger
+            )
     counts = _sum_over_ranks([ledger.counts[1:].clone() for ledger in ledgers.values()], group)
     if reset:
         for ledger in ledgers.values():

@@ -71,9 +71,10 @@ class MoELayer(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         """`TopKRouter` keeps its own losses and counts. For any other router the layer does."""
         super().__setattr__(name, value)
-        if name == "router":
+        if name == "router" and isinstance(value, nn.Module):
             device = next((parameter.device for parameter in value.parameters()), None)
-            self.ledger = None if isinstance(value, TopKRouter) else Ledger(self.num_experts, device)
+            keeps_its_own = type(value).forward is TopKRouter.forward
+            self.ledger = None if keeps_its_own else Ledger(self.num_experts, device)
 
     @classmethod
     def from_dense(cls, mlp: nn.Module, num_experts: int, top_k: int, **options: Any) -> Self:

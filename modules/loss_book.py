@@ -183,9 +183,9 @@ def _on_finish(books: list[LossBook], retained: bool) -> None:
 
 def collect(books: list[LossBook]) -> Tensor:
     """The sum of the books' losses, which hands its gradient to every call in them."""
+    if all(book.latest is None for book in books):
+        return torch.zeros_like(books[-1].grad) if books else torch.zeros(())
     books = [book for book in books if book.latest is not None]
-    if not books:
-        return torch.zeros(())
     tracing = torch.compiler.is_compiling()
     if tracing and torch.is_grad_enabled() and any(book.reentrant for book in books):
         return torch.compiler.disable(collect)(books)

@@ -1,8 +1,9 @@
 """Router settings and small layers that the tests of the modules share."""
 
 import torch
+from torch import nn
 
-from moe_kernels.modules import MoELayer, TopKRouter
+from moe_kernels.modules import MoELayer, Routing, TopKRouter
 
 H, I, E, K = 12, 6, 8, 2  # noqa: E741
 
@@ -18,6 +19,17 @@ SETTINGS = {
     "drop_position": {"capacity_factor": 0.75},
     "drop_weight": {"capacity_factor": 0.75, "drop": "weight"},
 }
+
+
+class CosineRouter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.keys = nn.Parameter(torch.randn(E, H))
+
+    def forward(self, x):
+        similarity = nn.functional.cosine_similarity(x[..., None, :], self.keys, dim=-1)
+        weights, ids = similarity.topk(K)
+        return Routing(ids, weights, loss=self.keys.square().mean())
 
 
 def make_layer(device, *, dtype=None, shared=0, **settings):

@@ -8,14 +8,13 @@ from moe_kernels import ClampedSwiGLU
 from moe_kernels.modules import (
     GroupedExpertFFN,
     MoELayer,
-    Routing,
     TokenPermuter,
     TopKRouter,
     aux_loss,
     routing_statistics,
 )
 from tests.oracle import TOLERANCE, assert_close, expert_loop
-from tests.routers import EVERY_LOSS, SETTINGS, E, H, I, K, make_layer, take_gradients
+from tests.routers import EVERY_LOSS, SETTINGS, CosineRouter, E, H, I, K, make_layer, take_gradients
 
 
 def loop(experts, x, ids, weights):
@@ -136,17 +135,6 @@ def test_a_wrong_list_of_rows_is_refused():
             permuter.unpermute(parts, plan)
 
 
-class CosineRouter(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.keys = nn.Parameter(torch.randn(E, H))
-
-    def forward(self, x):
-        similarity = nn.functional.cosine_similarity(x[..., None, :], self.keys, dim=-1)
-        weights, ids = similarity.topk(K)
-        return Routing(ids, weights, loss=self.keys.square().mean())
-
-
 def test_any_module_that_returns_a_routing_can_route(device):
     layer = MoELayer(H, I, E, K, router=CosineRouter()).to(device)
     x, mask = torch.randn(9, H, device=device), torch.arange(9, device=device) < 6
@@ -170,6 +158,20 @@ def test_a_wrapped_router_gets_the_mask_and_is_penalised_once(device):
     want = aux_loss(plain)
     wrapped(x, mask)
     assert aux_loss(wrapped) == want
+
+
+def test_a_subclass_of_the_router_can_add_a_loss(device):
+    class Shy(TopKRouter):
+        def forward(self, x):
+            routing = super().forward(x)
+            return routing._replace(loss=routing.logits.square().mean())
+
+    layer, x = MoELayer(H, I, E, K, router=Shy(H, E, K)).to(device), torch.randn(9, H, device=device)
+    want = layer.router(x).loss + aux_loss(layer)
+    routing_statistics(layer)
+    layer(x)
+    assert_same_function(aux_loss(layer), want, [layer.router.weight])
+    assert routing_statistics(layer)["router"].load.sum() == 9 * K
 
 
 def test_a_router_can_be_assigned_later(device):

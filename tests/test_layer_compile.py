@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moe_kernels.modules import aux_loss, routing_statistics, update_balance
 from tests.oracle import assert_close
-from tests.routers import EVERY_LOSS, SETTINGS, H, make_layer, take_gradients
+from tests.routers import EVERY_LOSS, SETTINGS, CosineRouter, H, make_layer, take_gradients
 
 LOSSES = {"balance_loss": 0.5, "z_loss": 0.1}
 
@@ -108,6 +108,17 @@ def test_compiled_steps_keep_no_graph_and_need_no_aux_loss(device, compiler):
     del x
     assert not any(leaf() is not None for leaf in leaves[1:])  # the compiler may keep its example
     assert compiler.frame_count == 1
+
+
+def test_a_router_of_your_own_compiles_with_a_mask(device):
+    torch.compiler.reset()
+    layer, x = make_layer(device), torch.randn(9, H, device=device)
+    layer.router, mask = CosineRouter().to(device), torch.arange(9, device=device) < 6
+    results = []
+    for run in (torch.compile(layer, fullgraph=True, backend="eager"), layer):
+        (run(x, mask).square().sum() + aux_loss(layer)).backward()
+        results.append([take_gradients(layer), routing_statistics(layer)["router"].load])
+    assert_all_close(*results)
 
 
 @pytest.mark.gpu
