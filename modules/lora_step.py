@@ -5,7 +5,7 @@ is linear in the incoming gradient, so the fused step's backward runs once for e
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch.utils.flop_counter import register_flop_formula
 from moe_kernels.activations import from_op_arguments
 from moe_kernels.backends import get_backend
 from moe_kernels.backends.protocol import Plan
-from moe_kernels.experts.step import Gradients, Inputs, Step, new_gradient
+from moe_kernels.experts.step import Gradients, Inputs, Step, new_gradient, row_major
 from moe_kernels.permutation import fake_plan
 
 
@@ -67,7 +67,7 @@ def backward_op(
     backend: str,
 ) -> list[Tensor]:
     """The gradients of `weights`, of the four factors and, if needed, of `x`."""
-    given: Any = inputs
+    d_out, given = row_major(d_out), cast(list, inputs)
     x, weights, up_a, up_b, down_a, down_b, *frozen = given
     (pre, up_low, down_low), plan = kept[:3], Plan(*kept[3:])
     kernels, activation = get_backend(backend, x.device, x.dtype), from_op_arguments(function, settings)
