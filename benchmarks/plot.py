@@ -74,4 +74,5 @@ def _lines(axes: Axes, results: list[Result], key: str) -> None:
     for name, values in _series(results, key).items():
         axes.plot(factors, values, "o-", color=COLOURS[name], label=name)
     axes.set_xticks(factors, [result["label"] for result in results])
-    axes.set(xlim=0, ylim=0)  # so that a cost in proportion to the size is a line through the origin
+    # From zero, so that a cost in proportion to the size is a line through the origin.
+    axes.set(xlim=0, ylim=(0, 1.05 * axes.get_ylim()[1]))
