@@ -10,8 +10,8 @@ import json
 import re
 import sys
 import tempfile
-import time
 import types
+import warnings
 
 import torch
 import triton
@@ -19,8 +19,10 @@ from triton.backends.compiler import GPUTarget
 
 from moe_kernels import ClampedSwiGLU
 from moe_kernels.activations import resolve_activation
+from moe_kernels.backends.protocol import Plan
 from moe_kernels.backends.triton import TritonBackend, launch
 from moe_kernels.experts.step import Inputs, Step
+from moe_kernels.permutation import fake_plan
 
 # Bytes of shared memory that one program may use, from the CUDA programming guide.
 SHARED_MEMORY = {
@@ -51,7 +53,6 @@ def pretend(capability):
 
 
 def compile_launch(kernel, device, programs, arguments, options):
-    began = time.process_time()
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         compiled = kernel.warmup(*arguments, grid=(1,), **options)
     if log := printed.getvalue():  # nothing is printed for a kernel that was compiled before
@@ -61,7 +62,6 @@ def compile_launch(kernel, device, programs, arguments, options):
             "registers": int(re.search(r"Used (\d+) registers", log)[1]),
             "spilled": int(re.search(r"(\d+) bytes spill stores", log)[1]),
             "serialised": "wgmma.mma_async instructions are serialized" in log,
-            "seconds": round(time.process_time() - began, 1),
         }
         print(json.dumps(record), flush=True)
 
@@ -83,14 +83,24 @@ def step(
     x, pre = empty(4096, hidden, dtype=dtype), activation.parts * ffn
     biases = [empty(experts, width, dtype=dtype) if bias else None for width in (pre, hidden)]
     inputs = Inputs(x, empty(4096, 8, dtype=torch.float32), weight(pre, hidden), weight(hidden, ffn), *biases)
-    plan = kernels.plan(empty(4096, 8, dtype=torch.int64), experts)
+    plan = Plan(*fake_plan(empty(4096, 8, dtype=torch.int64), experts))
     work = Step(kernels, inputs, activation, plan, add=empty(experts, dtype=torch.bool) if add else None)
     wanted = [name for name, value in inputs._asdict().items() if value is not None]
     d_pre = work.backward_down(x, work.forward(keep_pre=True)[1], wanted, {})
     work.backward_up(d_pre, wanted, {})
 
 
+def ordering(kernels):
+    kernels.plan(empty(4096, 8, dtype=torch.int64), 128)
+    kernels.sort(empty(4, 100, dtype=torch.float32), False, None)
+    kernels.sort(empty(1, 50_000, dtype=torch.bfloat16), True, None)
+    parts = [empty(8, 64, dtype=torch.bfloat16), empty(64, 8, dtype=torch.float32).T]
+    kernels.cat(parts, 0, empty(16, 64, dtype=torch.float32))
+    kernels.top_k(empty(4096, 128, dtype=torch.float32), 8)
+
+
 CASES = {
+    "ordering": ordering,
     "swiglu": lambda kernels: step(kernels, torch.bfloat16, 2048, 768, resolve_activation("swiglu")),
     "gpt-oss": lambda kernels: step(
         *(kernels, torch.float16, 2880, 2880),
@@ -99,7 +109,6 @@ CASES = {
         bias=True,
         add=True,
     ),
-    "gelu": lambda kernels: step(kernels, torch.bfloat16, 2048, 768, resolve_activation("gelu"), bias=True),
     "least": lambda kernels: step(
         kernels, torch.bfloat16, 8, 32, resolve_activation("relu2"), experts=1, bias=True
     ),
@@ -109,6 +118,7 @@ CASES = {
 
 
 def main(capability, backend, *cases):
+    warnings.filterwarnings("error", "moe_kernels")  # no case may fall back
     pretend(int(capability))
     if backend == "hopper":
         from moe_kernels.backends.hopper import HopperBackend

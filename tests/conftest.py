@@ -29,6 +29,11 @@ def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=NAMES, help="test only this back end")
 
 
+def pytest_configure(config):
+    # The fallback would let a kernel that does not compile pass every test.
+    config.addinivalue_line("filterwarnings", "error:.*hopper kernels do not compile")
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         names = metafunc.config.getoption("backend")

@@ -7,7 +7,7 @@ from moe_kernels import ClampedSwiGLU, expert_ffn, use_backend
 from tests.cases import check_step, make_case, poison_free_memory, run_step, trained
 from tests.oracle import GATED, PLAIN, assert_close, expert_loop
 
-pytestmark = pytest.mark.filterwarnings("ignore:moe_kernels. using the slower")
+pytestmark = pytest.mark.filterwarnings("ignore:moe_kernels. using the slower triton back end for some")
 
 GPT_OSS = ClampedSwiGLU(limit=7.0, alpha=1.702, up_offset=1.0)
 HALF = torch.float16  # the type with the tightest tolerance of those that every kernel takes
@@ -60,6 +60,10 @@ def test_widths_that_fit_no_tile(backend, device, hidden, ffn):
 def test_no_tokens_give_zero_gradients(backend, device, low_memory):
     got = check_step(make_case(device, HALF, tokens=0, bias=True, low_memory=low_memory))
     assert got["out"].shape == (0, 32) and not got["gate_up"].any()
+
+
+def test_one_expert(backend, device):
+    check_step(make_case(device, HALF, experts=1, top_k=1, bias=True))
 
 
 def test_no_slots_give_zeros(backend, device):

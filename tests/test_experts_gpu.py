@@ -7,7 +7,10 @@ from moe_kernels import ClampedSwiGLU, expert_ffn
 from tests.cases import check_step, make_case, run_step
 from tests.oracle import assert_close, expert_loop
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:moe_kernels. using the slower")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.filterwarnings("ignore:moe_kernels. using the slower triton back end for some"),
+]
 
 BF16 = torch.bfloat16
 MIDDLING = {"tokens": 3000, "hidden": 512, "ffn": 256, "experts": 16, "top_k": 4}

@@ -10,7 +10,7 @@ from moe_kernels.grouped_matmul import slice_k_add_op, slice_k_op, slice_m_op
 from tests.cases import poison_free_memory
 from tests.oracle import TOLERANCE, assert_close
 
-pytestmark = pytest.mark.filterwarnings("ignore:moe_kernels. using the slower")
+pytestmark = pytest.mark.filterwarnings("ignore:moe_kernels. using the slower triton back end for some")
 
 HALF = torch.float16
 

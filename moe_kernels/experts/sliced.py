@@ -9,15 +9,16 @@ from moe_kernels.backends.activation import Activation
 from moe_kernels.backends.protocol import Backend, Plan, sum_dtype
 from moe_kernels.experts.step import Gradients, Inputs, Step
 
-SLICES = 12
+# Backward holds twice as much a row as forward, and the parameters' gradients besides.
+FORWARD_SLICES, BACKWARD_SLICES = 4, 12
 
 
 def _steps(
-    kernels: Backend, inputs: Inputs, activation: Activation, plan: Plan, totals: Gradients
+    kernels: Backend, inputs: Inputs, activation: Activation, plan: Plan, totals: Gradients, slices: int
 ) -> Iterator[Step]:
     """A step for each slice. Its plan counts rows from the slice's first, so the others fall out of range."""
     rows = len(plan.order)
-    size = max(-(-rows // SLICES), 1)
+    size = max(-(-rows // slices), 1)
     firsts = range(0, max(rows, 1), size)
     number = torch.arange(len(firsts), dtype=torch.int32, device=plan.order.device)[:, None]
     group_ends = plan.group_ends - number * size
@@ -37,7 +38,7 @@ def _zeros(x: Tensor, shape: Sequence[int]) -> Tensor:
 def forward(kernels: Backend, inputs: Inputs, activation: Activation, plan: Plan) -> Tensor:
     """The result of the step."""
     totals = {"out": _zeros(inputs.x, inputs.x.shape)}
-    for step in _steps(kernels, inputs, activation, plan, totals):
+    for step in _steps(kernels, inputs, activation, plan, totals, FORWARD_SLICES):
         step.forward(keep_pre=False)
     return totals["out"].to(inputs.x.dtype)
 
@@ -49,7 +50,7 @@ def backward(
     shapes = {"x": inputs.x.shape, "weights": (inputs.weights.numel(), 1)}
     totals = {name: _zeros(inputs.x, shape) for name, shape in shapes.items() if name in wanted}
     grads: Gradients = {}
-    for step in _steps(kernels, inputs, activation, plan, totals):
+    for step in _steps(kernels, inputs, activation, plan, totals, BACKWARD_SLICES):
         pre = step.up(keep_pre=True)[0]
         assert pre is not None
         d_pre = step.backward_down(d_out, pre, wanted, grads)

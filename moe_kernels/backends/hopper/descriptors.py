@@ -5,10 +5,10 @@ from functools import cache
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from moe_kernels.backends.hopper.dialect import reinterpret, tma_load, tma_store
+from moe_kernels.backends.hopper.dialect import barrier, reinterpret, tma_load, tma_store
 
 _FAR = gl.constexpr(2**30)
 
@@ -74,3 +74,17 @@ def load_box(
 def store_box(target: tma.tensor_descriptor, at: gl.tuple, buffer: gl.shared_memory_descriptor) -> None:
     """Start a store."""
     tma_store(target, at, reinterpret(buffer, buffer.dtype, target.block_shape, target.layout))
+
+
+@gluon.jit
+def publish() -> None:
+    """Before a store: let the copy engine see what every thread has written."""
+    fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def reclaim(PENDING: gl.constexpr) -> None:
+    """Wait until all but the last `PENDING` stores have left their buffers. Only one thread can tell."""
+    tma.store_wait(PENDING)
+    barrier()

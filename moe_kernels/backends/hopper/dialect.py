@@ -13,4 +13,5 @@ def _first(owner: Any, new: str, old: str) -> Any:
 tma_load = _first(tma, "async_load", "async_copy_global_to_shared")
 tma_store = _first(tma, "async_store", "async_copy_shared_to_global")
 copy_async = _first(async_copy, "async_load", "async_copy_global_to_shared")
+barrier = _first(gl, "barrier", "thread_barrier")
 reinterpret = _first(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")

@@ -19,17 +19,12 @@ class Form(NamedTuple):
     a_transposed: bool = False  # `a` lies as [depth, rows]
     b_transposed: bool = False  # `b` lies as [columns, depth]
     out_transposed: bool = False
+    paired: bool = False  # a tile has 128 columns from each half of `b`
     block_columns: int = 64  # of the blocks in which a finished tile is held
-    paired: bool = (
-        False  # a tile's left half comes from the left half of `b`'s columns, its right from the right
-    )
+    pieces: int = 4  # into which the epilogue is cut
     activation: Activation | None = None
     keep_pre: bool = False
-    pieces: int = 4  # into which the epilogue is cut
-    skip: bool = False
-    registers: int = 232
-    overlap: bool = False
-    fence: bool = True
+    deep: bool = False
     stagger: int = 1
 
 
@@ -70,26 +65,18 @@ def matmul_kernel(
     PIECE: gl.constexpr,
     FORM: gl.constexpr,
 ) -> None:
-    """`work` goes to the producer, and `out` to `extra` to the epilogue."""
+    """`producers` and `epilogues` explain the arguments. `gathered` stands for `a` where that is gathered."""
     ring, mailbox = make_ring(b.dtype, FORM.gather), make_mailbox()
-    upper, lower = _make_buffers(out, FORM), _make_buffers(out, FORM)
-    outputs = out, act, pre, width, extra
+    upper = (out, act, pre), _make_buffers(out, FORM), width, extra
+    lower = (out, act, pre), _make_buffers(out, FORM), width, extra
+    inputs = ring, mailbox, gathered if FORM.gather else a, b, tickets, width, work
     fence_async_shared()
-    if FORM.overlap:
-        code: gl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
-        gl.inline_asm_elementwise(code, "=r", [], gl.int32, False, 1)
     gl.warp_specialize(
         [
-            (consume, (ring, mailbox, upper, outputs, 0, BEGIN, PIECE, FORM)),
-            (consume, (ring, mailbox, lower, outputs, 1, BEGIN, PIECE, FORM)),
-            (
-                _call,
-                (PRODUCE, (ring, mailbox, gathered if FORM.gather else a, b, (tickets, width) + work), FORM),
-            ),
+            (consume, (ring, mailbox, upper, 0, BEGIN, PIECE, FORM)),
+            (consume, (ring, mailbox, lower, 1, BEGIN, PIECE, FORM)),
+            (_call, (PRODUCE, inputs, FORM)),
         ],
         [4, 4 if FORM.gather else 1],
-        [
-            FORM.registers,
-            504 - 2 * FORM.registers,
-        ],  # registers a thread; the first consumer gets what is left, also 232
+        [232, 40],  # registers a thread; the first consumer gets what is left, also 232
     )

@@ -61,7 +61,6 @@ def _launch(a: Tensor, tokens: Tensor | None, b: Any, work: tuple, epilogue: Epi
         descriptors=(rows, b, *epilogue.descriptors),
         num_warps=4,
         maxnreg=168,
-        launch_pdl=form.overlap,
     )
 
 
@@ -70,7 +69,7 @@ def _launch_slice_m(
 ) -> Launch:
     count, depth, width = b.shape
     b, transposed = _as_stored(b)
-    tickets = TUNE.get("m_tickets", depth > 256)  # shorter tiles cannot hide the wait for a ticket
+    tickets = depth > 256  # shorter tiles cannot hide the wait for a ticket
     work = most_row_tiles(table) * cdiv(width, 256), int(tickets), width, (table, count, depth)
     choices |= TUNE.get("form", {})
     form = Form(str(a.dtype), tokens is not None, b_transposed=transposed, **choices)
@@ -140,7 +139,7 @@ def _d_act(
     columns = _pre_columns(activation, scaled_act)
     descriptors = ragged(d_pre, 64, columns), ragged(scaled_act, 64, 32), ragged(pre, 64, columns)
     epilogue = Epilogue(epilogues.begin_d_act, epilogues.d_act, descriptors, (scale, partial_sums))
-    choices = {"block_columns": 32, "pieces": TUNE.get("phases", 16), "activation": activation}
+    choices = {"block_columns": 32, "pieces": 16, "activation": activation}
     return _launch_slice_m(d_out, weight, table, tokens, epilogue, **choices)
 
 
@@ -154,7 +153,7 @@ def slice_k(
     _require(a, b, out)
     extra = () if add is None else (add,)
     # Short or skipped tiles cannot hide the wait for a ticket.
-    tickets = TUNE.get("k_tickets", add is None and len(b) > 256 * count)
+    tickets = add is None and len(b) > 256 * count
     work = count * cdiv(height, 128) * cdiv(width, 256), int(tickets), width, (table, count, height, *extra)
     descriptors = stacked(out, 64, 64), _UNUSED, _UNUSED
     epilogue = Epilogue(epilogues.unchanged, epilogues.store_matrix, descriptors, extra)

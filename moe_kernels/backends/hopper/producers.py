@@ -56,11 +56,13 @@ def slice_m(
     mailbox: gl.tuple,
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
+    tickets: gl.tensor,
+    width: gl.tensor,
     work: gl.tuple,
     FORM: gl.constexpr,
 ) -> None:
     """Rows of `a` times a matrix of the stack `b`."""
-    tickets, width, table, groups, depth = work
+    table, groups, depth = work
     PARTS: gl.constexpr = 2 if FORM.paired else 1
     column_tiles = (width + COLUMNS - 1) // COLUMNS
     total, tile, number, turn = gl.load(table) * column_tiles, gl.program_id(0), 0, 0
@@ -96,19 +98,21 @@ def slice_k(
     mailbox: gl.tuple,
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
+    tickets: gl.tensor,
+    width: gl.tensor,
     work: gl.tuple,
     FORM: gl.constexpr,
 ) -> None:
     """A group's rows of `a`, transposed, times its rows of `b`."""
-    tickets, width, table, groups, height = work[:5]
+    table, groups, height = work[:3]
     row_tiles, column_tiles = (height + ROWS - 1) // ROWS, (width + COLUMNS - 1) // COLUMNS
     total, tile, number, turn = groups * row_tiles * column_tiles, gl.program_id(0), 0, 0
     while tile < total:
         group, m, n = slice_k_tile(tile, row_tiles, column_tiles)
         start, end = group_rows(table, group)
         steps = gl.maximum((end - start + DEPTH - 1) // DEPTH, 1)  # an empty group takes one step of zeros
-        if len(work) > 5:  # ... unless it would only add them
-            steps = gl.where(gl.load(work[5] + group) & (start == end), 0, steps)
+        if len(work) > 3:  # ... unless it would only add them
+            steps = gl.where(gl.load(work[3] + group) & (start == end), 0, steps)
         if FORM.gather:
             tokens = _read_tokens(a, start, end, DEPTH)
         if steps > 0:

@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from moe_kernels.backends.triton.columns import deinterleave, interleave
+from moe_kernels.backends.triton.columns import blocks, deinterleave, interleave
 
 
 @gluon.constexpr_function
@@ -13,13 +13,30 @@ def product_layout(columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def pack(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+def _pack(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """Round a float32 block. Left unpacked, each value would keep a register to itself."""
     even, odd = deinterleave(x)
     code: gl.constexpr = (
         "cvt.rn.bf16x2.f32 $0, $2, $1;" if dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
     )
     return gl.inline_asm_elementwise(code, "=r,f,f", [even, odd], gl.int32, True, 1)
+
+
+@gluon.jit
+def hold(product: gl.tensor, dtype: gl.constexpr, FORM: gl.constexpr) -> gl.tuple:
+    """The product as packed blocks, in the order in which the epilogue takes them."""
+    COUNT: gl.constexpr = product.shape[1] // FORM.block_columns
+    parts = blocks(product, COUNT)
+    held = ()
+    for i in gl.static_range(COUNT):
+        held += (_pack(parts[i // 2 + i % 2 * (COUNT // 2) if FORM.paired else i], dtype),)
+    return held
+
+
+@gluon.jit
+def drop(held: gl.tuple, COUNT: gl.constexpr) -> gl.tuple:
+    """Move the later blocks up. Registers cannot be indexed at run time, so a piece always takes the first."""
+    return held[COUNT:] + held[len(held) - COUNT :]
 
 
 @gluon.jit

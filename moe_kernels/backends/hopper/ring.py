@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from moe_kernels.backends.hopper.dialect import reinterpret
+from moe_kernels.backends.hopper.dialect import barrier, reinterpret
 
 ROWS, COLUMNS, DEPTH, STAGES = gl.constexpr(128), gl.constexpr(256), gl.constexpr(64), gl.constexpr(4)
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
@@ -44,21 +44,34 @@ def block(
 
 
 @gluon.jit
+def stage_of(turn: gl.tensor) -> gl.tuple:
+    """The stage that a program's n-th step uses, and the parity of its lap round the ring."""
+    gl.static_assert(STAGES == 4)
+    return turn & 3, turn >> 2 & 1
+
+
+@gluon.jit
 def acquire(ring: gl.tuple, turn: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
     """Wait until this turn's stage is free. Returns it, and the barrier that now expects `BYTES`."""
     _, _, full, free = ring
-    stage = turn & STAGES - 1
-    mbarrier.wait(free.index(stage), (turn >> 2 & 1) ^ 1)
+    stage, lap = stage_of(turn)
+    mbarrier.wait(free.index(stage), lap ^ 1)
     mbarrier.expect(full.index(stage), BYTES)
     return stage, full.index(stage)
 
 
 @gluon.jit
+def release(ring: gl.tuple, turn: gl.tensor, wanted: gl.tensor) -> None:
+    """Hand that turn's stage back. One thread does it, once all of the consumer's warps have read the stage."""
+    barrier()
+    mbarrier.arrive(ring[3].index(stage_of(turn)[0]), pred=wanted)
+
+
+@gluon.jit
 def make_mailbox() -> gl.tuple:
     """Slots in which the producer tells the consumers of each tile, and a barrier for each."""
-    return gl.allocate_shared_memory(
-        gl.int32, [_SLOTS, _WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0])
-    ), make_barriers(_SLOTS, 1)
+    slots = gl.allocate_shared_memory(gl.int32, [_SLOTS, _WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return slots, make_barriers(_SLOTS, 1)
 
 
 @gluon.jit
@@ -70,6 +83,7 @@ def post(mailbox: gl.tuple, number: gl.tensor, message: gl.tuple) -> None:
     for i in gl.static_range(len(message)):
         words = gl.where(lane == i, message[i], words)
     slots.index(number % _SLOTS).store(words)
+    barrier()
     mbarrier.arrive(posted.index(number % _SLOTS))
 
 
@@ -82,5 +96,5 @@ def receive(mailbox: gl.tuple, number: gl.tensor) -> gl.tuple:
     words, lane = slots.index(number % _SLOTS).load(whole), gl.arange(0, _WORDS, whole)
     message = ()
     for i in gl.static_range(5):
-        message = message + (gl.sum(gl.where(lane == i, words, 0), 0),)  # noqa: RUF005
+        message += (gl.sum(gl.where(lane == i, words, 0), 0),)
     return message

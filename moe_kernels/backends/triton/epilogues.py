@@ -99,7 +99,8 @@ def d_act(product: tl.tensor, place: tl.tuple, outputs: tl.tuple, ACT: tl.conste
     scaled_act, d_pre, pre, scales, partial_sums = outputs
     scale = tl.load(scales + rows, live, 0.0).to(tl.float32)[:, None]
     d_scale = tl.zeros([product.shape[0]], tl.float32)
-    COUNT: tl.constexpr = 32  # columns at a time, to stay within the registers
+    # Columns at a time, to stay within the registers. Narrow tiles may need an address for every element.
+    COUNT: tl.constexpr = 32 if product.shape[1] > 64 else 16
     parts = blocks(product, product.shape[1] // COUNT)
     for i in tl.static_range(len(parts)):
         first = n * product.shape[1] + i * COUNT

@@ -1,0 +1,42 @@
+"""The GPU kernels compile for each target, within its shared memory and registers. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+from tests.compile_kernels import SHARED_MEMORY
+
+
+def compile_for(capability, backend, *cases):
+    """A process of its own, because this one's kernels may be the interpreter's."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.compile_kernels", str(capability), backend, *cases]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [k for k in kernels if k["shared"] > SHARED_MEMORY[capability] or k["serialised"]] == []
+    return kernels
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_portable_kernels(capability):
+    rare = ["gpt-oss", "ordering"] if capability in (80, 120) else []
+    kernels = compile_for(capability, "triton", "swiglu", "odd", "float32", *rare)
+    assert sum("slice" in k["kernel"] for k in kernels) >= 18
+    # ptxas spills a word or two of its own accord where that lets one more program run.
+    assert [k for k in kernels if k["spilled"] > 64] == []
+
+
+def test_hopper_kernels():
+    kernels = [k for k in compile_for(90, "hopper", "swiglu", "gpt-oss", "least") if "matmul" in k["kernel"]]
+    assert len(kernels) >= 15
+    # Of SwiGLU's six, only d act has to keep one of its eight waiting blocks in L1.
+    assert [k for k in kernels[:6] if k["spilled"] > (256 if "d_act" in k["kernel"] else 32)] == []
