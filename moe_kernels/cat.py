@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from moe_kernels.backends import get_backend, requested_backend
-from moe_kernels.checks import check_tensors
+from moe_kernels.checks import check_tensors, wrap_dim
 from moe_kernels.library import light_op
-from moe_kernels.sort import wrap_dim
 
 
 def strided_cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 """Argument checks for the public functions. Every error names the argument at fault."""
 
+import operator
 from collections.abc import Collection
 
 import torch
@@ -60,6 +61,15 @@ def check_row_count(name: str, rows: int) -> None:
     """The kernels can number that many rows."""
     if rows >= MAX_ROWS:
         raise ValueError(f"{name} must give fewer than 2^30 rows, got {rows}")
+
+
+def wrap_dim(dim: int, rank: int) -> int:
+    """`dim`, checked and counted from the front."""
+    if isinstance(dim, bool) or not isinstance(dim, int):
+        raise TypeError(f"dim must be an int, got {type(dim).__name__}")
+    if not -rank <= dim < rank:
+        raise ValueError(f"dim must be between {-rank} and {rank - 1}, got {dim}")
+    return operator.index(dim) % rank  # a plain int even where torch.compile made it symbolic
 
 
 def matmul_operands(**operands: Tensor | None) -> list[Tensor]:

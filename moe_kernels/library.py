@@ -27,13 +27,19 @@ def light_op(name: str) -> Callable[[Callable], torch._ops.OpOverload]:
     return define
 
 
-def needs_dispatcher(x: Tensor) -> bool:
-    """Whether autograd, a tracer, a mode or a special kind of `x` could tell an op from its bare function."""
-    if (
-        torch.compiler.is_compiling()
-        or type(x) is not Tensor
-        or (x.requires_grad and torch.is_grad_enabled())
-    ):
+def observed(*tensors: Tensor | None) -> bool:
+    """Whether a compiler, a tracer, a mode or a special kind of tensor could tell an op from its function."""
+    if torch.compiler.is_compiling():
         return True
-    keys = torch._C._dispatch_keys(x).raw_repr() | torch._C._dispatch_tls_local_include_set().raw_repr()
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for x in tensors:
+        if x is not None:
+            if type(x) not in (Tensor, torch.nn.Parameter):
+                return True
+            keys |= torch._C._dispatch_keys(x).raw_repr()
     return bool(keys & ~_PLAIN_KEYS)
+
+
+def needs_dispatcher(x: Tensor) -> bool:
+    """Whether an op on `x` is observed, or wanted by autograd."""
+    return observed(x) or (x.requires_grad and torch.is_grad_enabled())

@@ -1,14 +1,13 @@
 """The stable sort."""
 
 import math
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_kernels.backends import get_backend, requested_backend
-from moe_kernels.checks import FLOATS, INDICES, MAX_ROWS, check_dtype, check_tensors
+from moe_kernels.checks import FLOATS, INDICES, MAX_ROWS, check_dtype, check_tensors, wrap_dim
 from moe_kernels.library import light_op, needs_dispatcher
 
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, *INDICES)
@@ -47,15 +46,6 @@ def radix_sort(
         return sort(x, descending, key_bits, requested_backend())
     values, indices = sort(x.movedim(dim, -1), descending, key_bits, requested_backend())
     return values.movedim(-1, dim).contiguous(), indices.movedim(-1, dim).contiguous()
-
-
-def wrap_dim(dim: int, rank: int) -> int:
-    """`dim`, checked and counted from the front."""
-    if isinstance(dim, bool) or not isinstance(dim, int):
-        raise TypeError(f"dim must be an int, got {type(dim).__name__}")
-    if not -rank <= dim < rank:
-        raise ValueError(f"dim must be between {-rank} and {rank - 1}, got {dim}")
-    return operator.index(dim) % rank  # a plain int even where torch.compile made it symbolic
 
 
 def _check_key_bits(key_bits: int, dtype: torch.dtype) -> None:

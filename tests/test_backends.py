@@ -58,7 +58,7 @@ def test_use_backend_nests_and_survives_an_error():
 
 
 def test_a_back_end_that_cannot_run_is_refused():
-    with pytest.raises(ValueError, match="^name must be one of"), use_backend("cuda"):
+    with pytest.raises(ValueError, match=r"^name must be one of"), use_backend("cuda"):
         pass
     with pytest.raises(ValueError, match="hopper back end cannot run on cpu"), use_backend("hopper"):
         expert_ffn(**make_case("cpu"))

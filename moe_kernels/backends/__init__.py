@@ -37,7 +37,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def requested_backend() -> str:
-    """The name in force, or `AUTOMATIC`. Ops take it as an argument, so a backward pass follows its forward."""
+    """The name in force, or `AUTOMATIC`. It is an argument of each op, so backward follows forward."""
     return _requested
 
 

@@ -52,7 +52,7 @@ class Backend(Protocol):
     def combine(
         self, rows: Tensor, inverse: Tensor, weights: Tensor | None, add_to: Tensor | None = None
     ) -> Tensor:
-        """`[T, H]`: the sum over k of `weights[t, k] * rows[inverse[t, k]]`, skipping an index outside `rows`.
+        """The sum over k of `weights[t, k] * rows[inverse[t, k]]`, skipping an index outside `rows`.
 
         With `add_to`, a contiguous tensor of the sum's type, the sum is added to that and it is returned.
         """
@@ -73,7 +73,7 @@ class Backend(Protocol):
         bias: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """`[R, N]`: each group's rows of `a [R, K]`, or of `a[tokens]`, times `b[g] [K, N]` plus `bias[g]`."""
+        """Each group's rows of `a [R, K]`, or of `a[tokens]`, times `b[g] [K, N]` plus `bias[g]`."""
 
     def slice_k(
         self,

@@ -6,8 +6,9 @@ from torch import Tensor
 from moe_kernels.activations import ClampedSwiGLU, resolve_activation, to_op_arguments
 from moe_kernels.backends import get_backend, requested_backend
 from moe_kernels.checks import FLOATS, INDICES, check_dtype, check_row_count, check_shapes, matmul_operands
-from moe_kernels.experts.eager import EagerStep, unobserved
+from moe_kernels.experts.eager import EagerStep
 from moe_kernels.experts.ops import forward_op
+from moe_kernels.library import observed
 from moe_kernels.permutation import as_matrix
 
 
@@ -73,7 +74,7 @@ def expert_ffn(
     rows = ids.numel() if max_rows is None else torch.sym_min(max_rows, ids.numel())
     trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
     backend, keep_pre = requested_backend(), trains and not low_memory
-    if not low_memory and unobserved(*inputs, ids):
+    if not (low_memory or observed(*inputs, ids)):
         out = EagerStep.apply(*inputs, (get_backend(backend, x.device, x.dtype), act, ids, rows, keep_pre))
     else:
         out = forward_op(*inputs, ids, rows, *to_op_arguments(act), keep_pre, low_memory, backend)[0]

@@ -9,19 +9,6 @@ from moe_kernels.backends.activation import Activation
 from moe_kernels.backends.protocol import Backend, Plan
 from moe_kernels.experts.step import Gradients, Inputs, Step, make_plan, row_major
 
-_PLAIN = (Tensor, torch.nn.Parameter, type(None))
-
-
-def unobserved(*tensors: Tensor | None) -> bool:
-    """No compiler, tracer, dispatch mode or tensor subclass is there to see the ops."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or any(type(tensor) not in _PLAIN or (tensor is not None and tensor.is_meta) for tensor in tensors)
-    )
-
 
 class EagerStep(torch.autograd.Function):
     """Takes the fields of `Inputs`, then `(kernels, activation, expert_ids, rows, keep_pre)`."""

@@ -50,7 +50,8 @@ class Step:
 
     Args:
         totals: running sums for the results that every slice adds to, by name: "out", "x" and "weights".
-        add: `[E]` bool: the experts whose parameter gradients are added to, because another slice starts them.
+        add: `[E]` bool: the experts whose gradients are added to, because another slice starts them.
+        groups: the plan's, if an earlier step has made them.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ class Step:
         return self.kernels.combine(rows, self.plan.inverse, weights, self.totals.get("out")), pre
 
     def backward_down(self, d_out: Tensor, pre: Tensor, wanted: Sequence[str], grads: Gradients) -> Tensor:
-        """Put the wanted gradients of `weights`, `down` and `down_bias` in `grads`, and return that of `pre`."""
+        """Put the wanted gradients of `weights`, `down` and `down_bias` in `grads`; return `pre`'s."""
         kernels, groups, (order, tokens, inverse, _) = self.kernels, self.groups, self.plan
         _, weights, _, down, _, bias = self.inputs
         scale = weights.reshape(-1).index_select(0, order)

@@ -43,7 +43,7 @@ def stacked(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
 
 
 def ragged(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    """For boxes of `x [R, C]` that are clipped at a row which the kernel names; see `triton.tools.ragged_tma`.
+    """For boxes of `x [R, C]`, clipped at a row that the kernel names, as in `triton.tools.ragged_tma`.
 
     Row `row` is addressed as `[2^30, end, 2^30 - (end - row)]`. The third axis has 2^30 rows, so it ends at
     `end`, and the first one's stride takes the 2^30 away again, modulo 2^64.

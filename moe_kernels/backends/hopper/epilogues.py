@@ -123,7 +123,7 @@ def up(
 def begin_d_act(
     product: gl.tensor, places: gl.tuple, state: gl.tuple, sink: gl.tuple, FORM: gl.constexpr
 ) -> gl.tuple:
-    """`state` is the rows' scale and the sums for its gradient. Store the last tile's, and begin this one's."""
+    """`state` is the scale and the sums for its gradient. Store the last tile's, and begin this one's."""
     last, place = places
     scales, partial_sums = sink[3]
     lane, column_tiles = gl.arange(0, 64, state[0].type.layout), (sink[2] + COLUMNS - 1) // COLUMNS

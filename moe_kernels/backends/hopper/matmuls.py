@@ -45,6 +45,7 @@ def _as_stored(stack: Tensor) -> tuple[Tensor, bool]:
 
 def _launch(a: Tensor, tokens: Tensor | None, b: Any, work: tuple, epilogue: Epilogue, form: Form) -> Launch:
     """`work` is a bound on the number of tiles, and then the kernel's `tickets`, `width` and `work`."""
+    gathered: tuple
     if tokens is not None:
         if not 0 < len(a) * a.stride(0) < 2**34:
             raise UnfitError("the hopper kernels gather only from distinct rows within 32 GiB")
@@ -116,7 +117,7 @@ def up(
     columns = _pre_columns(activation, act)
     descriptors = ragged(act if pre is None else pre, 64, columns), ragged(act, 64, 32), _UNUSED
     epilogue = Epilogue(epilogues.add_bias, epilogues.up, descriptors, _bias(bias))
-    choices = {"block_columns": columns, "pieces": 8 // activation.parts, "paired": activation.paired}
+    choices: dict = {"block_columns": columns, "pieces": 8 // activation.parts, "paired": activation.paired}
     choices |= {"activation": activation, "keep_pre": pre is not None}
     return _launch_slice_m(x, weight, table, tokens, epilogue, **choices)
 

@@ -29,13 +29,13 @@ def hold(product: gl.tensor, dtype: gl.constexpr, FORM: gl.constexpr) -> gl.tupl
     parts = blocks(product, COUNT)
     held = ()
     for i in gl.static_range(COUNT):
-        held += (_pack(parts[i // 2 + i % 2 * (COUNT // 2) if FORM.paired else i], dtype),)
+        held += (_pack(parts[i // 2 + i % 2 * (COUNT // 2) if FORM.paired else i], dtype),)  # type: ignore
     return held
 
 
 @gluon.jit
 def drop(held: gl.tuple, COUNT: gl.constexpr) -> gl.tuple:
-    """Move the later blocks up. Registers cannot be indexed at run time, so a piece always takes the first."""
+    """Move the later blocks up. Registers cannot be indexed at run time, so a piece takes the first."""
     return held[COUNT:] + held[len(held) - COUNT :]
 
 

@@ -62,7 +62,7 @@ def acquire(ring: gl.tuple, turn: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def release(ring: gl.tuple, turn: gl.tensor, wanted: gl.tensor) -> None:
-    """Hand that turn's stage back. One thread does it, once all of the consumer's warps have read the stage."""
+    """Hand that turn's stage back. One thread does it, once all of the consumer's warps have read it."""
     barrier()
     mbarrier.arrive(ring[3].index(stage_of(turn)[0]), pred=wanted)
 
@@ -96,5 +96,5 @@ def receive(mailbox: gl.tuple, number: gl.tensor) -> gl.tuple:
     words, lane = slots.index(number % _SLOTS).load(whole), gl.arange(0, _WORDS, whole)
     message = ()
     for i in gl.static_range(5):
-        message += (gl.sum(gl.where(lane == i, words, 0), 0),)
+        message += (gl.sum(gl.where(lane == i, words, 0), 0),)  # type: ignore
     return message

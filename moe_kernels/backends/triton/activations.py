@@ -58,7 +58,7 @@ def activate_backward(
 ) -> tl.tuple:
     """Take `d` back through `scale * activation`.
 
-    Returns the gradients of `gate` and `up`, that product, and the terms whose row sums are `scale`'s gradient.
+    Returns the gradients of `gate` and `up`, that product, and terms whose row sums are `scale`'s.
     """
     value, by_gate, by_up = _value_and_slopes(gate.to(tl.float32), up.to(tl.float32), ACT)
     scaled = d * scale

@@ -4,7 +4,7 @@ The short path uses Triton's private interface, and this is the only file that d
 that it has not been checked against, every launch takes the ordinary path.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
@@ -53,7 +53,7 @@ def card(device: torch.device) -> Card:
     """The limits of `device`. The interpreter gets those of a small card."""
     if INTERPRETED:
         return Card(86, 4, 99 * 1024)
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Card(
         10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
     )
@@ -108,6 +108,31 @@ def _launch_slowly(kernel: Any, device: torch.device, programs: int, arguments: 
         return kernel[(programs,)](*arguments, **options)
 
 
+class Launcher:
+    """Launches a kernel that specialises on nothing but its constants and what the caller names.
+
+    It is for kernels that run for less time than `launch` takes to look at their arguments.
+    Its integers must keep their width and, like pointers that may be unaligned, be in `do_not_specialize`.
+    """
+
+    def __init__(self, kernel: Any, **options: Any) -> None:
+        self.kernel, self.options = kernel, options
+        self._compiled: dict[tuple, tuple] = {}
+
+    def __call__(self, device: torch.device, programs: int, variant: Hashable, *arguments: object) -> None:
+        """Run at least one program. `variant` stands for the constants and the pointers' types."""
+        index = device.index
+        known = self._compiled.get((index, variant))
+        if known and torch._C._cuda_getDevice() == index:
+            run, function, metadata = known
+            stream = torch._C._cuda_getCurrentRawStream(index)
+            run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
+            return
+        compiled = _launch_slowly(self.kernel, device, programs, arguments, self.options)
+        if _SHORT_PATH:
+            self._compiled[index, variant] = compiled.run, compiled.function, compiled.packed_metadata
+
+
 def remembered(function: Callable[..., Launch]) -> Callable[..., None]:
     """Repeat the one launch that `function` makes, without running it, when it gets the same arguments again.
 
@@ -132,7 +157,7 @@ def remembered(function: Callable[..., Launch]) -> Callable[..., None]:
 
 
 def _repeater(compiled: Any, index: int, programs: int, arguments: tuple) -> Callable[[], bool]:
-    """A call of Triton 3.6's C launcher, with the descriptors encoded and the tensors, not kept, as addresses."""
+    """A call of Triton 3.6's C launcher. Descriptors are encoded once, and tensors become addresses."""
     from triton.backends.nvidia.driver import make_tensordesc_arg
 
     def address(x: Any) -> Any:

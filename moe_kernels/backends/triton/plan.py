@@ -7,8 +7,7 @@ from torch import Tensor
 
 from moe_kernels.backends.protocol import Plan
 from moe_kernels.backends.triton.bitonic import WARPS
-from moe_kernels.backends.triton.launch import INTERPRETED, cdiv
-from moe_kernels.backends.triton.launcher import Launcher
+from moe_kernels.backends.triton.launch import INTERPRETED, Launcher, cdiv
 from moe_kernels.backends.triton.radix import MAX_BITS, MIN_BITS, count_tile, place_tile, scan_table
 
 MAX_EXPERTS = 2**MAX_BITS - 1  # "no expert" takes the last bin

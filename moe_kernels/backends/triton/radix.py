@@ -13,8 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_kernels.backends.triton.bitonic import sort_digits
-from moe_kernels.backends.triton.launch import INTERPRETED
-from moe_kernels.backends.triton.launcher import Launcher
+from moe_kernels.backends.triton.launch import INTERPRETED, Launcher
 
 MIN_BITS, MAX_BITS = 5, 10  # of a digit
 _IN_FLIGHT = tl.constexpr(2 if INTERPRETED else 16)  # lines of the table that a program loads at once

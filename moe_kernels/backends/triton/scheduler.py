@@ -19,9 +19,10 @@ _ENTRY = tl.constexpr(8)  # integers in a row of the table
 def make_table(group_ends: Tensor, rows: int, zero_rest: bool = False) -> Tensor:
     """See `Backend.groups`: the Triton back ends' `Groups` is this table.
 
-    Row 0 holds the number of row tiles, and a ticket counter that every kernel leaves at 0. Row 1 + i holds, for
-    row tile i: its group, its band's first tile, tile count and first row, and the group's end. Rows past the
-    last group, if they are to be zeros, make a group numbered G. The last column holds where each group starts.
+    Row 0 holds the number of row tiles, and a ticket counter that every kernel leaves at 0. Row 1 + i
+    holds, for row tile i: its group, its band's first tile, tile count and first row, and the group's end.
+    Rows past the last group, if they are to be zeros, make a group numbered G. The last column holds the row
+    at which each group starts.
     """
     groups = group_ends.shape[0]
     table = group_ends.new_empty((1 + cdiv(rows, TILE_ROWS) + groups, 8), dtype=torch.int32)

@@ -10,8 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_kernels.backends.triton.bitonic import WARPS, sort_digits
-from moe_kernels.backends.triton.launch import INTERPRETED, cdiv
-from moe_kernels.backends.triton.launcher import Launcher
+from moe_kernels.backends.triton.launch import INTERPRETED, Launcher, cdiv
 from moe_kernels.backends.triton.radix import (
     MAX_BITS,
     MIN_BITS,

@@ -36,7 +36,7 @@ def choose_tiles(a: torch.Tensor, columns: int, regular: bool) -> Tiles:
 
 
 def is_regular(*operands: torch.Tensor) -> bool:
-    """Triton can prove that these load in 16-byte pieces: it knows only which arguments are multiples of 16."""
+    """Triton can prove that these load in 16-byte pieces: all it knows is what 16 divides."""
     for x in operands:
         strides = x.stride()
         inner = -1 if strides[-1] == 1 else -2
