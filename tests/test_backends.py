@@ -75,14 +75,12 @@ def test_backward_runs_on_the_back_end_of_its_forward(low_memory):
 
 def test_a_triton_that_cannot_compile_the_hopper_kernel_gives_one_warning(monkeypatch, fresh, device):
     pytest.importorskip("triton")
-    from triton.errors import TritonError
-
     from moe_kernels.backends import hopper
     from moe_kernels.backends.hopper import fallback
 
     def broken(name):
         def matmul(*arguments):
-            raise TritonError("no such attribute")
+            raise fallback.CompileError("no such attribute")
 
         matmul.__name__ = name
         return staticmethod(fallback.or_portable(matmul))

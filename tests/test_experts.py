@@ -148,6 +148,25 @@ def test_without_gradients_the_result_is_the_same(backend, device):
     assert torch.equal(out, expert_ffn(**case))
 
 
+def test_a_gradient_without_memory_of_its_own(backend, device):
+    case = make_case(device, HALF)
+    (d_x,) = torch.autograd.grad(expert_ffn(**case).sgn().sum(), case["x"])  # sgn's gradient is a lazy zero
+    assert not d_x.any()
+
+
+def test_a_graph_exported_without_gradients_still_gives_them():
+    case = make_case("cpu")
+    frozen = {name: value.detach() for name, value in case.items()}
+
+    class Experts(torch.nn.Module):
+        def forward(self, x):
+            return expert_ffn(**frozen | {"x": x})
+
+    exported = torch.export.export(Experts(), (frozen["x"],)).module()
+    (d_x,) = torch.autograd.grad(exported(case["x"]).sum(), case["x"])
+    assert_close(d_x, run_step(case, torch.ones_like(d_x), expert_loop)["x"])
+
+
 def test_runs_repeat_bit_for_bit(backend, device):
     case = make_case(device, torch.bfloat16, top_k=8)
     d_out = torch.randn_like(case["x"])

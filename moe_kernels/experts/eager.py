@@ -8,6 +8,7 @@ from torch import Tensor
 from moe_kernels.backends.activation import Activation
 from moe_kernels.backends.protocol import Backend, Plan
 from moe_kernels.experts.step import Gradients, Inputs, Step, make_plan, row_major
+from moe_kernels.library import observed
 
 
 class EagerStep(torch.autograd.Function):
@@ -31,6 +32,8 @@ class EagerStep(torch.autograd.Function):
             raise RuntimeError(
                 "expert_ffn has no second derivative: use permute and the grouped matmuls for that"
             )
+        if observed(d_out):  # such as a collective's result, which has no memory of its own
+            d_out = d_out.clone()
         *saved, groups, pre = ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `pre` now lives in this frame alone
         step = Step(ctx.kernels, Inputs(*saved[:6]), ctx.activation, Plan(*saved[6:]), groups=groups)

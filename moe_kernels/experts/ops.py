@@ -103,7 +103,7 @@ def _(
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
-    function, settings, _, ctx.low_memory, backend = inputs[8:]
+    function, settings, ctx.kept_pre, _, backend = inputs[8:]
     ctx.rest = function, settings, backend
     ctx.save_for_backward(*inputs[:6], *output[1:])
     ctx.mark_non_differentiable(output[1])
@@ -116,7 +116,7 @@ def _backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple:
     d_out, saved, needs = row_major(d_out), ctx.saved_tensors, ctx.needs_input_grad[:6]
     pre, rest = saved[6], (saved[:6], saved[7:], needs, *ctx.rest)
     del saved
-    if ctx.low_memory:
+    if not ctx.kept_pre:  # low memory, or a graph that was traced without gradients
         grads = dict(zip(_asked("sliced", needs), backward_op("sliced", d_out, None, *rest), strict=True))
     else:
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `pre` now lives in this frame alone

@@ -42,7 +42,7 @@ def make_plan(kernels: Backend, expert_ids: Tensor, experts: int, rows: int) -> 
 
 def row_major(d_out: Tensor) -> Tensor:
     """Copy a gradient whose rows are strided, such as the expanded one of a sum: two matmuls gather it."""
-    return d_out if d_out.stride(1) == 1 else d_out.contiguous()
+    return d_out if d_out.stride(1) == 1 and d_out.stride(0) else d_out.contiguous()
 
 
 class Step:

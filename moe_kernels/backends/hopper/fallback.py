@@ -5,10 +5,10 @@ from functools import wraps
 from typing import Any
 
 import triton
-from triton.errors import TritonError
 
 from moe_kernels.backends import warn_once
 from moe_kernels.backends.triton import matmuls as portable
+from moe_kernels.backends.triton.launch import CompileError
 
 _uncompilable = False
 
@@ -20,11 +20,6 @@ class UnfitError(Exception):
 def compile_failure() -> str:
     """The reason to give when Gluon has changed under the kernel."""
     return f"the hopper kernels do not compile under Triton {triton.__version__}"
-
-
-def _is_compile_error(error: Exception) -> bool:
-    # Triton's front end has its own errors, but a failed pass raises a plain one.
-    return isinstance(error, TritonError) or (type(error) is RuntimeError and "CUDA" not in str(error))
 
 
 def or_portable(matmul: Callable[..., Any]) -> Callable[..., Any]:
@@ -39,9 +34,7 @@ def or_portable(matmul: Callable[..., Any]) -> Callable[..., Any]:
         except UnfitError as error:
             if error.args:
                 warn_once(f"using the slower triton back end for some matmuls: {error}")
-        except Exception as error:
-            if not _is_compile_error(error):
-                raise
+        except CompileError as error:
             _uncompilable = True
             warn_once(f"using the slower triton back end: {compile_failure()} ({str(error)[-200:]})")
         return getattr(portable, matmul.__name__)(*arguments)

@@ -40,6 +40,10 @@ if INTERPRETED and triton.__version__.startswith("3.6."):
     _mend_interpreter()
 
 
+class CompileError(RuntimeError):
+    """This Triton could not turn a kernel and its arguments into a launch."""
+
+
 class Card(NamedTuple):
     """What the tile rules need to know of a device."""
 
@@ -105,7 +109,12 @@ def _launch_slowly(kernel: Any, device: torch.device, programs: int, arguments: 
     if INTERPRETED:
         return kernel[(programs,)](*arguments)
     with torch.cuda.device(device):
-        return kernel[(programs,)](*arguments, **options)
+        try:
+            return kernel[(programs,)](*arguments, **options)
+        except Exception as error:
+            if "[CUDA]" in str(error) or "CUDA error" in str(error):  # as Triton and torch name the driver's
+                raise
+            raise CompileError(f"{type(error).__name__}: {error}") from error
 
 
 class Launcher:
