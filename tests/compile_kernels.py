@@ -62,6 +62,7 @@ def compile_launch(kernel, device, programs, arguments, options):
             "registers": int(re.search(r"Used (\d+) registers", log)[1]),
             "spilled": int(re.search(r"(\d+) bytes spill stores", log)[1]),
             "serialised": "wgmma.mma_async instructions are serialized" in log,
+            "barriers": [compiled.asm["ptx"].count(f"mbarrier.{verb}") for verb in ("init", "inval")],
         }
         print(json.dumps(record), flush=True)
 

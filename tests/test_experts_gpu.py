@@ -1,5 +1,8 @@
 """What only a GPU can show: real sizes, streams, graphs, compilation counts and memory."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -86,6 +89,29 @@ def test_two_streams_share_nothing(kernels, device):
                 found.append((run_step(case, d_out), want))
     torch.cuda.synchronize()
     assert all(same_bits(*pair) for pair in found)
+
+
+RIVAL = """
+import time, torch
+x = torch.randn(4096, 4096, device="cuda")
+print("running", flush=True)
+end = time.monotonic() + 120
+while time.monotonic() < end:
+    (x @ x).sum().item()
+"""
+
+
+def test_another_process_on_the_card_changes_no_bit(kernels, device):
+    """The card switches between processes in the middle of a kernel, if that runs long enough."""
+    case = make_case(device, BF16, **MIDDLING | {"tokens": 300_000})
+    d_out = torch.randn_like(case["x"])
+    want = run_step(case, d_out)
+    with subprocess.Popen([sys.executable, "-c", RIVAL], stdout=subprocess.PIPE, text=True) as rival:
+        try:
+            assert rival.stdout.readline() == "running\n"
+            assert all(same_bits(run_step(case, d_out), want) for _ in range(40))
+        finally:
+            rival.kill()
 
 
 def test_a_thousand_steps_with_changing_routing_repeat(kernels, device):

@@ -23,7 +23,7 @@ from moe_kernels.backends.hopper.ring import COLUMNS, DEPTH, block, receive, rel
 def _multiply(
     ring: gl.tuple, turn: gl.tensor, total: gl.tensor, HALF: gl.constexpr, FORM: gl.constexpr
 ) -> gl.tensor:
-    """Start this turn's step."""
+    """Start this turn's step, and wait for the one before it."""
     a_stages, b_stages, full, _ = ring
     stage, lap = stage_of(turn)
     a = block(a_stages, 2 * stage + HALF, 64, 64)
@@ -32,15 +32,7 @@ def _multiply(
     mbarrier.wait(full.index(stage), lap)
     if FORM.gather:  # threads wrote the rows, and the tensor cores read through another proxy
         fence_async_shared()
-    return warpgroup_mma(a, b, total, is_async=True)
-
-
-@gluon.jit
-def _retire(ring: gl.tuple, turn: gl.tensor, first: gl.tensor, total: gl.tensor) -> gl.tensor:
-    """Wait for that turn's step, the last but one that was started, and free its stage."""
-    total = warpgroup_mma_init(warpgroup_mma_wait(1, deps=[total]))
-    release(ring, turn, turn >= first)
-    return total
+    return warpgroup_mma_init(warpgroup_mma_wait(1, deps=[warpgroup_mma(a, b, total, is_async=True)]))
 
 
 @gluon.jit
@@ -66,19 +58,13 @@ def consume(
         total = warpgroup_mma_init(gl.zeros([64, COLUMNS], gl.float32, product_layout(COLUMNS)))
         for i in range(PIECES + 1):
             # The consumers take their pieces at different steps, so that one of them is always multiplying.
-            until = first + gl.minimum(
-                (steps * (2 * i + 1 + HALF * FORM.stagger) + 2 * PIECES) // (2 * PIECES + 1), steps
-            )
+            until = first + gl.minimum((steps * (2 * i + 1 + HALF) + 2 * PIECES) // (2 * PIECES + 1), steps)
             for now in range(turn, until):
-                if FORM.deep:
-                    total = _multiply(ring, now, _retire(ring, now - 2, first, total), HALF, FORM)
-                else:
-                    total = _retire(ring, now - 1, first, _multiply(ring, now, total, HALF, FORM))
+                total = _multiply(ring, now, total, HALF, FORM)
+                release(ring, now - 1, now > first)
             turn = until
             if (i < PIECES) & (place[1] < place[2]):
                 held, state = PIECE(held, i, place, state, sink, FORM)
-        if FORM.deep:
-            total = _retire(ring, turn - 2, first, total)
         product = warpgroup_mma_wait(0, deps=[total])
         release(ring, turn - 1, steps > 0)
         product, state = BEGIN(product, (place, new_place), state, sink, FORM)

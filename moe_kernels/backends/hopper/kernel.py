@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from moe_kernels.backends.activation import Activation
 from moe_kernels.backends.hopper.consumer import consume
-from moe_kernels.backends.hopper.ring import make_barriers, make_mailbox, make_ring
+from moe_kernels.backends.hopper.ring import end_barriers, make_barriers, make_mailbox, make_ring
 
 
 class Form(NamedTuple):
@@ -24,12 +24,12 @@ class Form(NamedTuple):
     pieces: int = 4  # into which the epilogue is cut
     activation: Activation | None = None
     keep_pre: bool = False
-    deep: bool = False
-    stagger: int = 1
 
 
 @gluon.jit
-def _make_buffers(out: tma.tensor_descriptor, FORM: gl.constexpr) -> gl.tuple:
+def _make_buffers(
+    out: tma.tensor_descriptor, arrived: gl.shared_memory_descriptor, FORM: gl.constexpr
+) -> gl.tuple:
     """A consumer's own shared memory. Beside the ring there is room for 16 KiB."""
     WIDTH: gl.constexpr = out.block_shape[len(out.block_shape) - 1]
     layout: gl.constexpr = gl.NVMMASharedLayout(2 * WIDTH, 16, rank=2)
@@ -39,7 +39,7 @@ def _make_buffers(out: tma.tensor_descriptor, FORM: gl.constexpr) -> gl.tuple:
     else:
         blocks = gl.allocate_shared_memory(out.dtype, [64 // WIDTH, 64, WIDTH], layout)
         act = gl.allocate_shared_memory(out.dtype, [64, 32], gl.NVMMASharedLayout(64, 16, rank=2))
-    return blocks, act, make_barriers(1, 1).index(0)
+    return blocks, act, arrived
 
 
 @gluon.jit
@@ -67,8 +67,9 @@ def matmul_kernel(
 ) -> None:
     """`producers` and `epilogues` explain the arguments. `gathered` stands for `a` where that is gathered."""
     ring, mailbox = make_ring(b.dtype, FORM.gather), make_mailbox()
-    upper = (out, act, pre), _make_buffers(out, FORM), width, extra
-    lower = (out, act, pre), _make_buffers(out, FORM), width, extra
+    upper_arrived, lower_arrived = make_barriers(1, 1), make_barriers(1, 1)
+    upper = (out, act, pre), _make_buffers(out, upper_arrived.index(0), FORM), width, extra
+    lower = (out, act, pre), _make_buffers(out, lower_arrived.index(0), FORM), width, extra
     inputs = ring, mailbox, gathered if FORM.gather else a, b, tickets, width, work
     fence_async_shared()
     gl.warp_specialize(
@@ -80,3 +81,6 @@ def matmul_kernel(
         [4, 4 if FORM.gather else 1],
         [232, 40],  # registers a thread; the first consumer gets what is left, also 232
     )
+    barriers = ring[2], ring[3], mailbox[1], upper_arrived, lower_arrived
+    for i in gl.static_range(len(barriers)):
+        end_barriers(barriers[i])

@@ -16,7 +16,6 @@ from moe_kernels.backends.hopper.kernel import Form, matmul_kernel
 from moe_kernels.backends.triton.launch import Launch, card, cdiv, launch, remembered
 from moe_kernels.backends.triton.scheduler import most_row_tiles
 
-TUNE: dict = {}
 _UNUSED = 0  # in place of a descriptor
 
 
@@ -72,7 +71,6 @@ def _launch_slice_m(
     b, transposed = _as_stored(b)
     tickets = depth > 256  # shorter tiles cannot hide the wait for a ticket
     work = most_row_tiles(table) * cdiv(width, 256), int(tickets), width, (table, count, depth)
-    choices |= TUNE.get("form", {})
     form = Form(str(a.dtype), tokens is not None, b_transposed=transposed, **choices)
     columns = 128 if form.paired else 256
     matrices = stacked(b, columns, 64) if transposed else stacked(b, 64, columns)
@@ -163,6 +161,5 @@ def slice_k(
         tokens is not None,
         a_transposed=True,
         out_transposed=transposed,
-        **TUNE.get("kform", {}),
     )
     return _launch(a, tokens, ragged(b, 64, 256), work, epilogue, form)

@@ -25,6 +25,17 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memo
 
 
 @gluon.jit
+def end_barriers(barriers: gl.shared_memory_descriptor) -> None:
+    """Every barrier must end here, used or not, or Triton may give its memory to a buffer.
+
+    The hardware then writes the barrier's state over that buffer when it switches to another process.
+    """
+    COUNT: gl.constexpr = barriers.shape[0]
+    for i in gl.static_range(COUNT):
+        mbarrier.invalidate(barriers.index(i))
+
+
+@gluon.jit
 def make_ring(dtype: gl.constexpr, GATHER: gl.constexpr) -> gl.tuple:
     """The stages of both operands, and barriers that say when a stage is full and when it is free."""
     a = gl.allocate_shared_memory(dtype, [STAGES, ROWS, DEPTH], SWIZZLED)
