@@ -46,8 +46,7 @@ class MoELayer(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        sizes = {"hidden_size": hidden_size, "num_experts": num_experts, "top_k": top_k}
-        check_sizes(**sizes)
+        check_sizes(hidden_size=hidden_size, num_experts=num_experts, top_k=top_k)
         check_sizes(shared_ffn_size=shared_ffn_size, least=0)
         if shared_gate and not shared_ffn_size:
             raise ValueError("shared_gate needs a shared expert, but shared_ffn_size is 0")
@@ -55,9 +54,7 @@ class MoELayer(nn.Module):
             router = TopKRouter(hidden_size, num_experts, top_k, device=device, dtype=dtype)
         if not isinstance(router, nn.Module):
             raise TypeError(f"router must be an nn.Module, got {type(router).__name__}")
-        for name, size in sizes.items():
-            if getattr(router, name, size) != size:
-                raise ValueError(f"router.{name} must be the layer's, {size}, got {getattr(router, name)}")
+        _check_fit(router, top_k=top_k)
         self.hidden_size, self.num_experts, self.top_k = hidden_size, num_experts, top_k
         common: dict = {"activation": activation, "bias": bias, "device": device, "dtype": dtype}
         self.router = router
@@ -70,8 +67,11 @@ class MoELayer(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """`TopKRouter` keeps its own losses and counts. For any other router the layer does."""
+        is_router = name == "router" and isinstance(value, nn.Module)
+        if is_router:  # ids beyond the layer's experts would pass as "no expert"
+            _check_fit(value, hidden_size=self.hidden_size, num_experts=self.num_experts)
         super().__setattr__(name, value)
-        if name == "router" and isinstance(value, nn.Module):
+        if is_router:
             device = next((parameter.device for parameter in value.parameters()), None)
             keeps_its_own = type(value).forward is TopKRouter.forward
             self.ledger = None if keeps_its_own else Ledger(self.num_experts, device)
@@ -141,6 +141,12 @@ class MoELayer(nn.Module):
         ledger.follow(ids.device)
         ledger.add_counts(counts, counts)
         return Routing(ids, weights if loss is None else ledger.losses.enter(weights, loss, self.training))
+
+
+def _check_fit(router: nn.Module, **sizes: int) -> None:
+    for name, size in sizes.items():
+        if getattr(router, name, size) != size:
+            raise ValueError(f"router.{name} must be the layer's, {size}, got {getattr(router, name)}")
 
 
 def _takes_mask(router: nn.Module) -> bool:

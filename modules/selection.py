@@ -1,7 +1,7 @@
 """Ways to choose experts beyond plain top-k. None has a gradient, and none waits for the device.
 
-Scores are `[T, E]`, ids are `[T, K]`, and `real [T, 1]` marks the tokens that are not padding, and `tokens`
-is their number.
+Scores are `[T, E]`, and ids `[T, K]`. `real [T, 1]` marks the tokens that are not padding, and `tokens` is
+their number.
 """
 
 import torch

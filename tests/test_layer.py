@@ -174,6 +174,14 @@ def test_a_subclass_of_the_router_can_add_a_loss(device):
     assert routing_statistics(layer)["router"].load.sum() == 9 * K
 
 
+def test_assigning_a_router_for_other_experts_is_refused():
+    layer = MoELayer(H, I, E, K)
+    before = layer.router
+    with pytest.raises(ValueError, match=f"num_experts must be the layer's, {E}, got {2 * E}"):
+        layer.router = TopKRouter(H, 2 * E, K)
+    assert layer.router is before
+
+
 def test_a_router_can_be_assigned_later(device):
     layer, x = MoELayer(H, I, E, K, device=device), torch.randn(9, H, device=device)
     for router in (CosineRouter(), TopKRouter(H, E, K)):
