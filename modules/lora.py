@@ -11,7 +11,7 @@ from moe_kernels.modules import lora_file
 from moe_kernels.modules.experts import GroupedExpertFFN
 from moe_kernels.modules.lora_adapter import Adapter
 from moe_kernels.modules.lora_ffn import AdaptedExpertFFN
-from moe_kernels.modules.settings import check_factors, check_sizes
+from moe_kernels.modules.settings import check_factors, check_model, check_sizes
 
 __all__ = ["attach", "load", "merge", "save"]
 
@@ -46,13 +46,16 @@ def attach(
 
 def save(model: nn.Module, path: str | os.PathLike) -> None:
     """Write the adapters, and nothing else, to one file. Under FSDP, call it on every rank."""
-    lora_file.write(_required_adapters(model), path)
+    adapters = _required_adapters(model)
+    lora_file.write({lora_file.stored_name(model, name): adapters[name] for name in adapters}, path)
 
 
 def load(model: nn.Module, path: str | os.PathLike, *, freeze_rest: bool = True) -> None:
     """Read saved adapters into those of `model`. If it has none, attach them as `attach` does."""
     stored, present = lora_file.read(path), _adapters(model)
     weights = _weights(model) if present else _adaptable_weights(model)
+    places = {lora_file.stored_name(model, name): name for name in weights}
+    stored = {places.get(name, name): adapter for name, adapter in stored.items()}
     if differ := sorted(stored.keys() ^ weights.keys()):
         where = "the model" if differ[0] in weights else "the file"
         raise ValueError(f"{path} is for another model: only {where} has a place for {differ[0]}")
@@ -96,8 +99,7 @@ def merge(model: nn.Module) -> None:
 
 def _experts(model: nn.Module) -> dict[str, Any]:
     """Our experts modules, and those that transformers' experts interface has marked."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    check_model(model)
     return {
         name: module
         for name, module in model.named_modules()
@@ -134,7 +136,7 @@ def _adaptable_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _adapters(model: nn.Module) -> dict[str, Adapter]:
-    _experts(model)  # checks the type
+    check_model(model)
     return {name: module for name, module in model.named_modules() if isinstance(module, Adapter)}
 
 

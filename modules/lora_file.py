@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_kernels.checks import FLOATS, check_dtype, check_shapes
 from moe_kernels.modules.lora_adapter import Adapter
 from moe_kernels.modules.settings import check_factors, check_sizes
 
 FORMAT, VERSION = "moe_kernels.lora", 1
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # in `torch.compile` and `checkpoint_wrapper`
 
 
 class Stored(NamedTuple):
@@ -30,6 +31,17 @@ class Stored(NamedTuple):
 def is_sharded(tensor: Tensor) -> bool:
     """Whether it is a `DTensor`, a class that some builds of PyTorch lack."""
     return hasattr(tensor, "full_tensor")
+
+
+def stored_name(model: nn.Module, name: str) -> str:
+    """An adapter's name without what PyTorch's wrappers add, so that the file fits the plain model too."""
+    *path, side = name.split(".")
+    kept = []
+    for part in path:
+        if part not in _WRAPPED and not isinstance(model, nn.parallel.DistributedDataParallel):
+            kept.append(part)
+        model = model.get_submodule(part)
+    return ".".join([*kept, side])
 
 
 def write(adapters: dict[str, Adapter], path: str | os.PathLike) -> None:

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -213,6 +214,23 @@ def test_save_and_load(attached, tmp_path, device):
     assert torch.equal(base(x), model(x))
     assert held <= set(base.parameters())  # an optimizer may hold them
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_wrappers_leave_no_trace_in_the_file(tmp_path):
+    def wrapped(model):
+        return torch.compile(nn.Sequential(*map(checkpoint_wrapper, model)), backend="eager")
+
+    trained, path, x = two_layers(), tmp_path / "adapters.pt", torch.randn(5, 16)
+    plain, other = copy.deepcopy(trained), copy.deepcopy(trained)
+    attach_trained(trained)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        lora.save(nn.parallel.DistributedDataParallel(wrapped(trained)), path)
+    finally:
+        torch.distributed.destroy_process_group()
+    lora.load(plain, path)
+    lora.load(wrapped(other), path)
+    assert torch.equal(plain(x), trained(x)) and torch.equal(other(x), trained(x))
 
 
 def test_the_file_holds_version_1_and_only_the_adapters(tmp_path):

@@ -11,6 +11,7 @@ from moe_kernels.modules.experts import GroupedExpertFFN
 from moe_kernels.modules.layer import MoELayer
 from moe_kernels.modules.parallel.clip import clip_grad_norm_
 from moe_kernels.modules.parallel.experts import ShardedExperts
+from moe_kernels.modules.settings import check_model
 
 __all__ = ["clip_grad_norm_", "expert_parallel"]
 
@@ -31,8 +32,7 @@ def expert_parallel(model: Model, mesh: DeviceMesh) -> Model:
     Returns:
         `model`.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    check_model(model)
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}")
     if mesh.ndim != 1:
