@@ -75,6 +75,8 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
             **forms.get(type(field.default), {}),
         )
     arguments, unknown = parser.parse_known_args(argv)
+    if unknown and not unknown[0].startswith("-"):
+        raise InputError(f"unexpected {unknown[0]!r} after the recipe: set a key with --SECTION.KEY VALUE")
     if unknown:
         word = unknown[0].partition("=")[0].lstrip("-")
         flags = [] if "." in word else get_close_matches(f"--{word}", [*_FLAGS, *_SHORT.values()], cutoff=0.8)

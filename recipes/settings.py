@@ -67,6 +67,7 @@ def to_settings(recipe: Recipe) -> Settings:
 def nearest_key(key: str) -> str:
     """The valid key most like `key`, which may have the wrong section or none."""
     name = key.rpartition(".")[2].lower().replace("-", "_")
+    name = "learning_rate" if name == "lr" else name
     named = [valid for valid, field in KEYS.items() if field.name == name]
     if not named and "." not in key:
         return nearest_key(nearest(name, (field.name for field in KEYS.values())))

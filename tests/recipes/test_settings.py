@@ -57,6 +57,8 @@ def test_a_bad_recipe_is_refused_with_its_cause(refusal, text, message):
         ("tiny --train.step=3", "unknown option --train.step=3; the nearest is --train.steps"),
         ("tiny --top-k 3", "the nearest is --moe.top_k"),
         ("tiny --dryrun", "the nearest is --dry-run"),
+        ("tiny --lr 0.01", "the nearest is --train.learning_rate"),
+        ("tiny train.steps=3", "unexpected 'train.steps=3' after the recipe"),
         ("tiny --backend tritn", "the nearest is 'triton'"),
         ("tiny --backend hopper --train.device cpu", "cannot run on cpu"),
         ("tiny --train.compile maybe", "must be true or false"),
