@@ -1,6 +1,7 @@
 """Every family that uses transformers' experts interface, against its own eager code."""
 
 import re
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -35,5 +36,10 @@ def test_family_matches_eager(family, device, monkeypatch):
 
 
 def test_the_docs_list_every_family():
-    assert len(FAMILIES) > 50
-    assert set(FAMILIES) <= set(re.findall(r"\w+", PAGE.read_text()))
+    page, release = PAGE.read_text(), ".".join(version("transformers").split(".")[:2])
+    counts = {named: int(count) for count, named in re.findall(r"(\d+) (?:families )?in (\d+\.\d+)", page)}
+    assert counts
+    if release not in counts:
+        pytest.skip(f"the docs list the families of transformers {' and '.join(counts)}, not {release}")
+    assert len(FAMILIES) == counts[release]
+    assert set(FAMILIES) <= set(re.findall(r"\w+", page))
