@@ -41,13 +41,13 @@ def test_the_layer_equals_a_float64_loop(backend, device, dtype):
     assert_same_function(layer(x), want, [x, *layer.parameters()], 2 * TOLERANCE[dtype])
 
 
-def test_low_memory_keeps_less_for_the_same_result(device):
+def test_low_memory_keeps_less_for_the_same_result(backend, device):
     layer, x = MoELayer(H, 64, E, K, low_memory=True, device=device), torch.randn(40, H, device=device)
     results, kept = [], []
     for low_memory in (layer.experts.low_memory, False):
         layer.experts.low_memory, sizes = low_memory, []
         with torch.autograd.graph.saved_tensors_hooks(
-            lambda t, to=sizes: to.append(t.numel()) or t, lambda t: t
+            lambda t, to=sizes: to.append(t.numel() * t.is_floating_point()) or t, lambda t: t
         ):
             results.append(layer(x))
         kept.append(sum(sizes))
