@@ -4,6 +4,9 @@ import pytest
 import torch
 
 from moe_kernels import ClampedSwiGLU, expert_ffn, use_backend
+from moe_kernels.activations import resolve_activation, to_op_arguments
+from moe_kernels.experts.ops import backward_op, forward_op
+from moe_kernels.experts.step import Inputs
 from tests.cases import check_step, make_case, poison_free_memory, run_step, trained
 from tests.oracle import GATED, PLAIN, assert_close, expert_loop
 
@@ -152,6 +155,18 @@ def test_a_gradient_without_memory_of_its_own(backend, device):
     case = make_case(device, HALF)
     (d_x,) = torch.autograd.grad(expert_ffn(**case).sgn().sum(), case["x"])  # sgn's gradient is a lazy zero
     assert not d_x.any()
+
+
+def test_opcheck(backend, device):
+    case = make_case(device, tokens=5, hidden=8, ffn=4, experts=2, bias=True)
+    inputs, rest = [case[name] for name in Inputs._fields], to_op_arguments(resolve_activation("swiglu"))
+    arguments = *inputs, case["expert_ids"], 10, *rest, True, False, backend
+    torch.library.opcheck(forward_op, arguments)
+    with torch.no_grad():
+        out, pre, *plan = forward_op(*arguments)
+    inputs = [tensor.detach() for tensor in inputs]
+    for stage, grad, saved in [("down", out, pre), ("up", pre, None)]:
+        torch.library.opcheck(backward_op, (stage, grad, saved, inputs, plan, [True] * 6, *rest, backend))
 
 
 def test_a_graph_exported_without_gradients_still_gives_them():
