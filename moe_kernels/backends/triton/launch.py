@@ -1,6 +1,6 @@
 """Launches on the tensors' own card and stream, round most of Triton's per-launch Python.
 
-The short path uses Triton's private interface, and this is the only file that does. Under a release
+The short path uses Triton's private interface, and on a GPU only this file does. Under a release
 that it has not been checked against, every launch takes the ordinary path.
 """
 
@@ -12,32 +12,19 @@ import torch
 import triton
 from torch import Tensor
 
+from moe_kernels.backends.triton.interpreter import mend_interpreter
+
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 _SHORT_PATH = not INTERPRETED and triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 _REPEATS = triton.__version__.startswith("3.6.")
+if INTERPRETED:
+    mend_interpreter()
 if _SHORT_PATH:
     from triton._C.libtriton import native_specialize_impl
     from triton.backends.nvidia.compiler import CUDABackend
 _compiled: dict[tuple, Any] = {}
 
 Launch = tuple[Any, int, int, tuple] | None  # the compiled kernel, its card, programs and arguments, if known
-
-
-def _mend_interpreter() -> None:
-    """Triton 3.6 reads a loop bound with `int(array)`, which NumPy 2.4 refuses."""
-    from triton.runtime import interpreter
-
-    patch = interpreter._patch_lang_tensor
-
-    def patch_with_index(tensor: Any, scope: Any) -> None:
-        patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    interpreter._patch_lang_tensor = patch_with_index
-
-
-if INTERPRETED and triton.__version__.startswith("3.6."):
-    _mend_interpreter()
 
 
 class CompileError(RuntimeError):
