@@ -1,4 +1,4 @@
-"""The step without the dispatcher, whose Python costs more than all of the step's launches together."""
+"""The step without the dispatcher, whose Python would otherwise set the pace of a short batch."""
 
 from typing import Any
 
