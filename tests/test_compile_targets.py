@@ -39,5 +39,4 @@ def test_hopper_kernels():
     kernels = [k for k in compile_for(90, "hopper", "swiglu", "gpt-oss", "least") if "matmul" in k["kernel"]]
     assert len(kernels) >= 15
     assert all(k["barriers"][0] == k["barriers"][1] > 0 for k in kernels)  # see `end_barriers`
-    # Of SwiGLU's six, only d act has to keep one of its eight waiting blocks in L1.
-    assert [k for k in kernels[:6] if k["spilled"] > (256 if "d_act" in k["kernel"] else 32)] == []
+    assert [k for k in kernels[:6] if k["spilled"] > 32] == []  # SwiGLU's six

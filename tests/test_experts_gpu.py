@@ -36,10 +36,12 @@ def same_bits(first, second):
         {"tokens": 9000, "hidden": 64, "ffn": 32, "experts": 512, "top_k": 10},
         {"tokens": 700, "hidden": 1001, "ffn": 333, "experts": 5, "top_k": 3},
         {"tokens": 900, "hidden": 2880, "ffn": 2880, "experts": 4, "top_k": 4, "bias": True},
+        {"tokens": 3000, "hidden": 4096, "ffn": 2304, "experts": 4, "top_k": 2},
         MIDDLING | {"low_memory": True, "bias": True},
+        {"tokens": 3000, "hidden": 1024, "ffn": 768, "experts": 200, "top_k": 4, "low_memory": True},
         MIDDLING | {"activation": ClampedSwiGLU(limit=7.0, alpha=1.702, up_offset=1.0), "interleaved": True},
     ],
-    ids=["wide", "512 experts", "odd", "2880", "low memory", "interleaved"],
+    ids=["wide", "512 experts", "odd", "2880", "late tickets", "low memory", "idle tiles", "interleaved"],
 )
 def test_many_tiles_with_skewed_routing(kernels, device, sizes):
     case = make_case(device, BF16, **sizes)

@@ -112,6 +112,14 @@ def test_many_groups_most_of_them_empty(backend, device):
     compare(grouped_matmul_slice_m, loop_m, [a, b], ends, order=0 if groups < 4096 else 1)
 
 
+def test_groups_of_several_bands(backend, device):
+    ends = torch.tensor([3, 3 + 25 * 128], device=device)
+    a, b = operand(device, HALF, int(ends[-1]), 16), operand(device, HALF, 2, 16, 264)
+    compare(grouped_matmul_slice_m, loop_m, [a, b], ends, order=0)
+    tall, short = operand(device, HALF, 9, 33 * 128).mT, operand(device, HALF, 9, 136)
+    compare(grouped_matmul_slice_k, loop_k, [tall, short], ends[1:], order=0)
+
+
 def test_no_groups(backend, device):
     ends, a = torch.zeros(0, dtype=torch.int32, device=device), operand(device, HALF, 5, 8)
     assert torch.equal(grouped_matmul_slice_m(a, a.new_empty(0, 8, 8), ends), torch.zeros_like(a))

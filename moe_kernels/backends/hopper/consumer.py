@@ -21,18 +21,27 @@ from moe_kernels.backends.hopper.ring import COLUMNS, DEPTH, block, receive, rel
 
 @gluon.jit
 def _multiply(
-    ring: gl.tuple, turn: gl.tensor, total: gl.tensor, HALF: gl.constexpr, FORM: gl.constexpr
+    ring: gl.tuple, turns: gl.tuple, total: gl.tensor, HALF: gl.constexpr, FORM: gl.constexpr
 ) -> gl.tensor:
-    """Start this turn's step, and wait for the one before it."""
+    """Start some steps; the last stays in flight. `turns` are the tile's first turn, and their range."""
     a_stages, b_stages, full, _ = ring
-    stage, lap = stage_of(turn)
-    a = block(a_stages, 2 * stage + HALF, 64, 64)
-    a = a.permute([1, 0]) if FORM.a_transposed else a
-    b = b_stages.index(stage).permute([1, 0]) if FORM.b_transposed else block(b_stages, stage, DEPTH, COLUMNS)
-    mbarrier.wait(full.index(stage), lap)
-    if FORM.gather:  # threads wrote the rows, and the tensor cores read through another proxy
-        fence_async_shared()
-    return warpgroup_mma_init(warpgroup_mma_wait(1, deps=[warpgroup_mma(a, b, total, is_async=True)]))
+    first, start, end = turns
+    for turn in range(start, end):
+        stage, lap = stage_of(turn)
+        a = block(a_stages, 2 * stage + HALF, 64, 64)
+        a = a.permute([1, 0]) if FORM.a_transposed else a
+        b = (
+            b_stages.index(stage).permute([1, 0])
+            if FORM.b_transposed
+            else block(b_stages, stage, DEPTH, COLUMNS)
+        )
+        mbarrier.wait(full.index(stage), lap)
+        if FORM.gather:  # threads wrote the rows, and the tensor cores read through another proxy
+            fence_async_shared()
+        total = warpgroup_mma(a, b, total, use_acc=turn > first, is_async=True)
+        total = warpgroup_mma_init(warpgroup_mma_wait(1, deps=[total]))
+        release(ring, turn - 1, turn > first)
+    return total
 
 
 @gluon.jit
@@ -47,27 +56,33 @@ def consume(
 ) -> None:
     """Compute rows `64 * HALF` on of every tile in the mailbox; `epilogues` says what the functions do."""
     dtype: gl.constexpr = ring[0].dtype
-    PIECES: gl.constexpr = FORM.pieces
-    held = hold(gl.zeros([64, COLUMNS], gl.float32, product_layout(COLUMNS)), dtype, FORM)
+    PHASES: gl.constexpr = FORM.phases
+    PAUSE: gl.constexpr = 1 if PHASES > 1 else 0  # the first of several phases starts a load
+    product = gl.zeros([64, COLUMNS], gl.float32, product_layout(COLUMNS))
+    held = hold(product, dtype, FORM)
     place = (gl.to_tensor(0),) * 4  # of the held tile; at first it has no rows
-    state = (gl.zeros([64], gl.float32, gl.SliceLayout(1, product_layout(32))),) * 2
-    number, turn, steps = 0, 0, 1
+    state = (gl.zeros([64], gl.float32, gl.SliceLayout(1, product_layout(16))),) * 2
+    number, turn, steps, coming = 0, 0, 1, receive(mailbox, 0)
     while steps > 0:  # one round more than there are tiles, for the last epilogue
-        steps, group, row, end, column = receive(mailbox, number)
+        steps, group, row, end, column = coming
         first, new_place = turn, (group, row + 64 * HALF, end, column)
-        total = warpgroup_mma_init(gl.zeros([64, COLUMNS], gl.float32, product_layout(COLUMNS)))
-        for i in range(PIECES + 1):
-            # The consumers take their pieces at different steps, so that one of them is always multiplying.
-            until = first + gl.minimum((steps * (2 * i + 1 + HALF) + 2 * PIECES) // (2 * PIECES + 1), steps)
-            for now in range(turn, until):
-                total = _multiply(ring, now, total, HALF, FORM)
-                release(ring, now - 1, now > first)
-            turn = until
-            if (i < PIECES) & (place[1] < place[2]):
-                held, state = PIECE(held, i, place, state, sink, FORM)
+        total = warpgroup_mma_init(product)
+        # The consumers take their pieces at different steps, so that one of them is always multiplying.
+        gap = 64 * steps // (2 * FORM.pieces * (PHASES + PAUSE) + 1)  # in 64ths of a step
+        clock = 63 + gap * (1 + HALF)
+        for i in range(gl.where(place[1] < place[2], FORM.pieces, 0)):
+            for phase in gl.static_range(PHASES):
+                until = first + (clock >> 6)
+                total = _multiply(ring, (first, turn, until), total, HALF, FORM)
+                held, state = PIECE(held, i, phase, place, state, sink, FORM)
+                turn, clock = until, clock + 2 * gap * (1 + PAUSE if phase == 0 else 1)
+        total = _multiply(ring, (first, turn, first + steps), total, HALF, FORM)
+        turn = first + steps
+        number += 1
+        if steps > 0:  # while the last step runs
+            coming = receive(mailbox, number)
         product = warpgroup_mma_wait(0, deps=[total])
         release(ring, turn - 1, steps > 0)
-        product, state = BEGIN(product, (place, new_place), state, sink, FORM)
-        held, place = hold(product, dtype, FORM), new_place
-        number += 1
+        result, state = BEGIN(product, (place, new_place), state, sink, FORM)
+        held, place = hold(result, dtype, FORM), new_place
     tma.store_wait(0)

@@ -1,7 +1,7 @@
 """The epilogues. Each is two functions that the consumers call, and both pass on `state`: two values a row.
 
-The first sees a tile's float32 product and returns what is to be held. The second does the i-th of
-`FORM.pieces` parts of the work on the held tile, and returns the blocks that are left.
+The first sees a tile's float32 product and returns what is to be held. The second does one of `FORM.phases`
+of the i-th of `FORM.pieces` parts of the work on the held tile, and returns the blocks that are left.
 
 A `place` is a tile's (group, row, end row, column). A `sink` is the descriptors (out, act, pre), the
 consumer's (buffers for out, buffer for act, barrier), the product's width, and the epilogue's own arguments.
@@ -46,7 +46,13 @@ def add_bias(
 
 @gluon.jit
 def store_rows(
-    held: gl.tuple, i: gl.tensor, place: gl.tuple, state: gl.tuple, sink: gl.tuple, FORM: gl.constexpr
+    held: gl.tuple,
+    i: gl.tensor,
+    PHASE: gl.constexpr,
+    place: gl.tuple,
+    state: gl.tuple,
+    sink: gl.tuple,
+    FORM: gl.constexpr,
 ) -> gl.tuple:
     """Slice-M: store 64 columns."""
     _, row, end, column = place
@@ -60,7 +66,13 @@ def store_rows(
 
 @gluon.jit
 def store_matrix(
-    held: gl.tuple, i: gl.tensor, place: gl.tuple, state: gl.tuple, sink: gl.tuple, FORM: gl.constexpr
+    held: gl.tuple,
+    i: gl.tensor,
+    PHASE: gl.constexpr,
+    place: gl.tuple,
+    state: gl.tuple,
+    sink: gl.tuple,
+    FORM: gl.constexpr,
 ) -> gl.tuple:
     """Slice-K: store 64 columns, transposed if `out` is, and added to what is there if the group asks."""
     group, row, _, column = place
@@ -86,7 +98,7 @@ def _pre_boxes(place: gl.tuple, column: gl.tensor, width: gl.tensor, ACT: gl.con
     _, row, end, _ = place
     end = gl.where(column < width, end, row)  # past the gate columns come the up columns, not an edge
     first = ragged_at(row, end, 2 * column if ACT.interleaved else column)
-    return (first, ragged_at(row, end, width + column)) if ACT.gated and not ACT.interleaved else (first,)
+    return (first, ragged_at(row, end, width + column)) if ACT.paired else (first,)
 
 
 @gluon.jit
@@ -100,7 +112,13 @@ def _store_both(place: gl.tuple, column: gl.tensor, pre_boxes: gl.tuple, sink: g
 
 @gluon.jit
 def up(
-    held: gl.tuple, i: gl.tensor, place: gl.tuple, state: gl.tuple, sink: gl.tuple, FORM: gl.constexpr
+    held: gl.tuple,
+    i: gl.tensor,
+    PHASE: gl.constexpr,
+    place: gl.tuple,
+    state: gl.tuple,
+    sink: gl.tuple,
+    FORM: gl.constexpr,
 ) -> gl.tuple:
     """Store 32 columns of the activation, and their pre-activations if they are kept."""
     ACT: gl.constexpr = FORM.activation
@@ -134,43 +152,59 @@ def begin_d_act(
 
 
 @gluon.jit
-def _through_activation(d: gl.tensor, state: gl.tuple, buffers: gl.tuple, ACT: gl.constexpr) -> gl.tuple:
-    """Replace the pre-activations in the buffers by their gradients, and write the scaled activation."""
-    pre_buffers, act_buffer, _ = buffers
+def _half(buffer: gl.shared_memory_descriptor, SIDE: gl.constexpr) -> gl.shared_memory_descriptor:
+    WIDTH: gl.constexpr = buffer.shape[1] // 2
+    return buffer.slice(SIDE * WIDTH, WIDTH, dim=1)
+
+
+@gluon.jit
+def _through_activation(
+    d: gl.tensor, state: gl.tuple, buffers: gl.tuple, SIDE: gl.constexpr, ACT: gl.constexpr
+) -> gl.tuple:
+    """In half of each buffer, replace pre-activations by their gradients, and write the scaled activation."""
+    first = _half(buffers[0].index(0), SIDE)
     if ACT.interleaved:
-        gate, linear = deinterleave(pre_buffers.index(0).load(interleave(d, d).type.layout))
+        gate, linear = deinterleave(first.load(interleave(d, d).type.layout))
         gate, linear = gl.convert_layout(gate, d.type.layout), gl.convert_layout(linear, d.type.layout)
     else:
-        gate = pre_buffers.index(0).load(d.type.layout)
-        linear = pre_buffers.index(1).load(d.type.layout) if ACT.gated else gate
+        second = _half(buffers[0].index(1), SIDE)
+        gate = first.load(d.type.layout)
+        linear = second.load(d.type.layout) if ACT.gated else gate
     d_gate, d_linear, scaled, terms = activate_backward(
         d.to(gl.float32), gate, linear, state[0][:, None], ACT
     )
-    state = state[0], state[1] + gl.sum(terms, 1)
-    act_buffer.store(scaled.to(d.dtype))
-    pre_buffers.index(0).store((interleave(d_gate, d_linear) if ACT.interleaved else d_gate).to(d.dtype))
-    if ACT.gated and not ACT.interleaved:
-        pre_buffers.index(1).store(d_linear.to(d.dtype))
-    return state
+    _half(buffers[1], SIDE).store(scaled.to(d.dtype))
+    first.store((interleave(d_gate, d_linear) if ACT.interleaved else d_gate).to(d.dtype))
+    if ACT.paired:
+        second.store(d_linear.to(d.dtype))
+    return state[0], state[1] + gl.sum(terms, 1)
 
 
 @gluon.jit
 def d_act(
-    held: gl.tuple, i: gl.tensor, place: gl.tuple, state: gl.tuple, sink: gl.tuple, FORM: gl.constexpr
+    held: gl.tuple,
+    i: gl.tensor,
+    PHASE: gl.constexpr,
+    place: gl.tuple,
+    state: gl.tuple,
+    sink: gl.tuple,
+    FORM: gl.constexpr,
 ) -> gl.tuple:
-    """An even piece fetches the pre-activations of 32 columns, and the next one works on them."""
+    """Fetch the pre-activations of 32 columns, then work on 16 a phase: more would stall the tensor cores."""
     ACT: gl.constexpr = FORM.activation
     pre_buffers, _, arrived = sink[1]
-    column = place[3] + 32 * (i >> 1)
-    boxes = _pre_boxes(place, column, sink[2], ACT)
-    if i & 1 == 0:
+    column = place[3] + 32 * i
+    if PHASE == 0:
+        boxes = _pre_boxes(place, column, sink[2], ACT)
         reclaim(0)  # the last gradients leave from the same buffers
         mbarrier.expect(arrived, 2 * 64 * (64 if ACT.gated else 32))
         for j in gl.static_range(len(boxes)):
             load_box(sink[0][2], boxes[j], arrived, pre_buffers.index(j))
+    elif PHASE == 1:
+        mbarrier.wait(arrived, i & 1)
+        state = _through_activation(unpack(held[0], pre_buffers.dtype), state, sink[1], 0, ACT)
     else:
-        mbarrier.wait(arrived, i >> 1 & 1)
-        state = _through_activation(unpack(held[0], pre_buffers.dtype), state, sink[1], ACT)
-        _store_both(place, column, boxes, sink)
-        held = drop(held, 1)
+        state = _through_activation(unpack(held[1], pre_buffers.dtype), state, sink[1], 1, ACT)
+        _store_both(place, column, _pre_boxes(place, column, sink[2], ACT), sink)
+        held = drop(held, 2)
     return held, state

@@ -22,6 +22,7 @@ class Form(NamedTuple):
     paired: bool = False  # a tile has 128 columns from each half of `b`
     block_columns: int = 64  # of the blocks in which a finished tile is held
     pieces: int = 4  # into which the epilogue is cut
+    phases: int = 1  # of each piece
     activation: Activation | None = None
     keep_pre: bool = False
 
@@ -48,7 +49,7 @@ def _call(FUNCTION: gl.constexpr, arguments: gl.tuple, FORM: gl.constexpr) -> No
     FUNCTION(*arguments, FORM)
 
 
-@gluon.jit(do_not_specialize=["tickets", "width"])
+@gluon.jit(do_not_specialize=["tickets", "groups", "width", "third"])
 def matmul_kernel(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
@@ -56,9 +57,11 @@ def matmul_kernel(
     act: tma.tensor_descriptor,
     pre: tma.tensor_descriptor,
     gathered: gl.tuple,
+    table: gl.tensor,
     tickets: gl.tensor,
+    groups: gl.tensor,
     width: gl.tensor,
-    work: gl.tuple,
+    third: gl.tensor,
     extra: gl.tuple,
     PRODUCE: gl.constexpr,
     BEGIN: gl.constexpr,
@@ -70,7 +73,7 @@ def matmul_kernel(
     upper_arrived, lower_arrived = make_barriers(1, 1), make_barriers(1, 1)
     upper = (out, act, pre), _make_buffers(out, upper_arrived.index(0), FORM), width, extra
     lower = (out, act, pre), _make_buffers(out, lower_arrived.index(0), FORM), width, extra
-    inputs = ring, mailbox, gathered if FORM.gather else a, b, tickets, width, work
+    inputs = ring, mailbox, gathered if FORM.gather else a, b, (table, tickets, groups, width, third, extra)
     fence_async_shared()
     gl.warp_specialize(
         [

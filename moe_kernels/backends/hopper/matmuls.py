@@ -13,6 +13,7 @@ from moe_kernels.backends.hopper import epilogues, producers
 from moe_kernels.backends.hopper.descriptors import fits, ragged, stacked
 from moe_kernels.backends.hopper.fallback import UnfitError, or_portable
 from moe_kernels.backends.hopper.kernel import Form, matmul_kernel
+from moe_kernels.backends.hopper.producers import Tickets
 from moe_kernels.backends.triton.launch import Launch, card, cdiv, launch, remembered
 from moe_kernels.backends.triton.scheduler import most_row_tiles
 
@@ -42,8 +43,13 @@ def _as_stored(stack: Tensor) -> tuple[Tensor, bool]:
     return (stack, False) if stack.stride(2) == 1 else (stack.mT, True)
 
 
+def _tickets(depth: int, late: bool) -> int:
+    """Short tiles cannot hide the wait for a ticket."""
+    return int(Tickets.NONE if depth <= 256 else Tickets.LATE if late else Tickets.EARLY)
+
+
 def _launch(a: Tensor, tokens: Tensor | None, b: Any, work: tuple, epilogue: Epilogue, form: Form) -> Launch:
-    """`work` is a bound on the number of tiles, and then the kernel's `tickets`, `width` and `work`."""
+    """`work` is a bound on the number of tiles, and then the kernel's arguments from `table` to `third`."""
     gathered: tuple
     if tokens is not None:
         if not 0 < len(a) * a.stride(0) < 2**34:
@@ -69,8 +75,8 @@ def _launch_slice_m(
 ) -> Launch:
     count, depth, width = b.shape
     b, transposed = _as_stored(b)
-    tickets = depth > 256  # shorter tiles cannot hide the wait for a ticket
-    work = most_row_tiles(table) * cdiv(width, 256), int(tickets), width, (table, count, depth)
+    tickets = _tickets(depth, late=epilogue.piece is epilogues.d_act and depth >= 4096)
+    work = most_row_tiles(table) * cdiv(width, 256), table, tickets, count, width, depth
     form = Form(str(a.dtype), tokens is not None, b_transposed=transposed, **choices)
     columns = 128 if form.paired else 256
     matrices = stacked(b, columns, 64) if transposed else stacked(b, 64, columns)
@@ -138,7 +144,7 @@ def _d_act(
     columns = _pre_columns(activation, scaled_act)
     descriptors = ragged(d_pre, 64, columns), ragged(scaled_act, 64, 32), ragged(pre, 64, columns)
     epilogue = Epilogue(epilogues.begin_d_act, epilogues.d_act, descriptors, (scale, partial_sums))
-    choices = {"block_columns": 32, "pieces": 16, "activation": activation}
+    choices = {"block_columns": 16, "pieces": 8, "phases": 3, "activation": activation}
     return _launch_slice_m(d_out, weight, table, tokens, epilogue, **choices)
 
 
@@ -151,15 +157,11 @@ def slice_k(
     out, transposed = _as_stored(out)
     _require(a, b, out)
     extra = () if add is None else (add,)
-    # Short or skipped tiles cannot hide the wait for a ticket.
-    tickets = add is None and len(b) > 256 * count
-    work = count * cdiv(height, 128) * cdiv(width, 256), int(tickets), width, (table, count, height, *extra)
+    tiles, depth = cdiv(height, 128) * cdiv(width, 256), len(b) // count  # of an average group
+    late = depth >= 1024 and tiles >= 2 * card(a.device).processors
+    tickets = _tickets(depth, late) if add is None else int(Tickets.NONE)  # a skipped tile would draw none
+    work = count * tiles, table, tickets, count, width, height
     descriptors = stacked(out, 64, 64), _UNUSED, _UNUSED
     epilogue = Epilogue(epilogues.unchanged, epilogues.store_matrix, descriptors, extra)
-    form = Form(
-        str(a.dtype),
-        tokens is not None,
-        a_transposed=True,
-        out_transposed=transposed,
-    )
+    form = Form(str(a.dtype), tokens is not None, a_transposed=True, out_transposed=transposed)
     return _launch(a, tokens, ragged(b, 64, 256), work, epilogue, form)

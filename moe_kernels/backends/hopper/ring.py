@@ -62,12 +62,12 @@ def stage_of(turn: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def acquire(ring: gl.tuple, turn: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
-    """Wait until this turn's stage is free. Returns it, and the barrier that now expects `BYTES`."""
+def acquire(ring: gl.tuple, turn: gl.tensor, GATHER: gl.constexpr) -> gl.tuple:
+    """Wait until this turn's stage is free. Returns it, and the barrier that now expects its boxes."""
     _, _, full, free = ring
     stage, lap = stage_of(turn)
     mbarrier.wait(free.index(stage), lap ^ 1)
-    mbarrier.expect(full.index(stage), BYTES)
+    mbarrier.expect(full.index(stage), 2 * DEPTH * (COLUMNS if GATHER else COLUMNS + ROWS))
     return stage, full.index(stage)
 
 

@@ -12,7 +12,8 @@ from moe_kernels.backends.triton.launch import cdiv, launch
 
 TILE_ROWS = 128
 _ROWS = tl.constexpr(TILE_ROWS)
-_BAND = tl.constexpr(16)
+_BAND = tl.constexpr(32)  # row tiles in a band of slice-K
+_TALLEST_BAND = tl.constexpr(24)  # of slice-M
 _ENTRY = tl.constexpr(8)  # integers in a row of the table
 
 
@@ -72,10 +73,12 @@ def _table_kernel(
     end = tl.where(group < groups, _read_ends(group_ends, stride, group, groups, rows), rest_end)
     end = tl.maximum(start, end)
     count = (end - start + _ROWS - 1) // _ROWS
+    # The bands are equal, since a short last one would read the group's matrix again for a few rows.
+    height = tl.cdiv(count, tl.maximum(tl.cdiv(count, _TALLEST_BAND), 1))
     for base in range(0, count, 32):
         i = base + tl.arange(0, 32)
-        band = i // _BAND * _BAND
-        entry = group, first_tile + band, tl.minimum(count - band, _BAND), start + band * _ROWS, end
+        band = i // height * height
+        entry = group, first_tile + band, tl.minimum(count - band, height), start + band * _ROWS, end
         for field in tl.static_range(5):
             tl.store(table + (1 + first_tile + i) * _ENTRY + field, entry[field], i < count)
     tl.store(table + group * _ENTRY + _ENTRY - 1, start)
