@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from moe_kernels import experts, grouped_matmul  # noqa: F401  (they define the ops)
-from moe_kernels.experts.ops import _asked
+from moe_kernels.experts.ops import wanted_of
 
 # Without Triton this import logs a warning about Triton kernels, which does not concern our ops.
 _log = logging.getLogger("torch.utils.flop_counter")
@@ -43,7 +43,7 @@ def _forward(x: Shape, weights: Shape, gate_up: Shape, down: Shape, *_: Any, out
 def _backward(
     stage: str, grad: Shape, pre: Shape | None, inputs: list, plan: list, needs: list, *_: Any, **__: Any
 ) -> int:
-    rows, (gate_up, down), wanted = plan[0][0], inputs[2:4], _asked(stage, needs)
+    rows, (gate_up, down), wanted = plan[0][0], inputs[2:4], wanted_of(stage, needs)
     through_up = ("x" in wanted) + ("gate_up" in wanted) + (stage == "sliced")  # slices recompute `pre`
     through_down = ("down" in wanted) + (stage != "up")  # the activations' gradient is always computed
     return through_up * _matmul(rows, gate_up) + through_down * _matmul(rows, down)

@@ -59,7 +59,8 @@ def _(x: Tensor, weights: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, 
     return x.new_empty(x.shape), pre, order.new_empty(rows), tokens.new_empty(rows), inverse, group_ends
 
 
-def _asked(stage: str, needs: Sequence[bool]) -> list[str]:
+def wanted_of(stage: str, needs: Sequence[bool]) -> list[str]:
+    """The names of the gradients that are needed, and that this stage of backward gives."""
     return [name for name, need in zip(Inputs._fields, needs, strict=True) if need and name in _STAGES[stage]]
 
 
@@ -79,7 +80,7 @@ def backward_op(
 
     The "down" stage adds that of the pre-activations, which is the "up" stage's `grad`.
     """
-    given, wanted = Inputs._make(inputs), _asked(stage, needs)
+    given, wanted = Inputs._make(inputs), wanted_of(stage, needs)
     kernels, activation = get_backend(backend, grad.device, grad.dtype), from_op_arguments(function, settings)
     work = kernels, given, activation, Plan(*plan)
     grads: Gradients = {}
@@ -98,7 +99,7 @@ def backward_op(
 def _(
     stage: str, grad: Tensor, pre: Tensor | None, inputs: list, plan: list, needs: list[bool], *rest: Any
 ) -> list[Tensor]:
-    grads = [new_gradient(getattr(Inputs(*inputs), name)) for name in _asked(stage, needs)]
+    grads = [new_gradient(getattr(Inputs(*inputs), name)) for name in wanted_of(stage, needs)]
     return grads if pre is None else [*grads, pre.new_empty(pre.shape)]
 
 
@@ -117,13 +118,13 @@ def _backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple:
     pre, rest = saved[6], (saved[:6], saved[7:], needs, *ctx.rest)
     del saved
     if not ctx.kept_pre:  # low memory, or a graph that was traced without gradients
-        grads = dict(zip(_asked("sliced", needs), backward_op("sliced", d_out, None, *rest), strict=True))
+        grads = dict(zip(wanted_of("sliced", needs), backward_op("sliced", d_out, None, *rest), strict=True))
     else:
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `pre` now lives in this frame alone
         *found, d_pre = backward_op("down", d_out, pre, *rest)
         del pre
-        grads = dict(zip(_asked("down", needs), found, strict=True))
-        if wanted := _asked("up", needs):
+        grads = dict(zip(wanted_of("down", needs), found, strict=True))
+        if wanted := wanted_of("up", needs):
             grads.update(zip(wanted, backward_op("up", d_pre, None, *rest), strict=True))
     return *(grads.get(name) for name in Inputs._fields), *[None] * 7
 

@@ -33,11 +33,9 @@ def new_gradient(like: Tensor) -> Tensor:
 def make_plan(kernels: Backend, expert_ids: Tensor, experts: int, rows: int) -> Plan:
     """The plan of the first `rows` rows."""
     plan = kernels.plan(expert_ids, experts)
-    return (
-        plan._replace(order=plan.order[:rows], tokens=plan.tokens[:rows])
-        if rows < expert_ids.numel()
-        else plan
-    )
+    if rows < expert_ids.numel():
+        plan = plan._replace(order=plan.order[:rows], tokens=plan.tokens[:rows])
+    return plan
 
 
 def row_major(d_out: Tensor) -> Tensor:
@@ -45,11 +43,21 @@ def row_major(d_out: Tensor) -> Tensor:
     return d_out if d_out.stride(1) == 1 and d_out.stride(0) else d_out.contiguous()
 
 
+def to_rows(kernels: Backend, weights: Tensor, plan: Plan) -> Tensor:
+    """A value for each slot, `[T, K]` -> for each row."""
+    return kernels.gather(weights.reshape(-1, 1), plan.order).view(-1)
+
+
+def to_slots(kernels: Backend, values: Tensor, plan: Plan) -> Tensor:
+    """A value for each row -> for each slot, `[T, K]`, with 0 for those without an expert."""
+    return kernels.combine(values.unsqueeze(1), plan.inverse.view(-1, 1), None).view(plan.inverse.shape)
+
+
 class Step:
     """The work on the rows of one plan: all of a batch's rows, or one slice of them.
 
     Args:
-        totals: running sums for the results that every slice adds to, by name: "out", "x" and "weights".
+        total: a running sum that every slice adds to: of the result in forward, of x's gradient in backward.
         add: `[E]` bool: the experts whose gradients are added to, because another slice starts them.
         groups: the plan's, if an earlier step has made them.
     """
@@ -60,63 +68,63 @@ class Step:
         inputs: Inputs,
         activation: Activation,
         plan: Plan,
-        totals: Gradients | None = None,
+        total: Tensor | None = None,
         add: Tensor | None = None,
         groups: Groups | None = None,
     ) -> None:
         self.kernels, self.inputs, self.activation, self.plan = kernels, inputs, activation, plan
-        self.totals, self.add = totals or {}, add
+        self.total, self.add = total, add
         self.groups = kernels.groups(plan.group_ends, plan.tokens.shape[0]) if groups is None else groups
-
-    def up(self, keep_pre: bool) -> tuple[Tensor | None, Tensor]:
-        """The pre-activations, if kept, and the activations."""
-        x, _, gate_up, _, bias, _ = self.inputs
-        return self.kernels.up(
-            x, gate_up.mT, self.groups, self.activation, tokens=self.plan.tokens, bias=bias, keep_pre=keep_pre
-        )
 
     def forward(self, keep_pre: bool) -> tuple[Tensor, Tensor | None]:
         """The result, and the pre-activations if kept."""
-        _, weights, _, down, _, bias = self.inputs
-        pre, act = self.up(keep_pre)
-        rows = self.kernels.slice_m(act, down.mT, self.groups, bias=bias)
+        kernels, groups, (_, tokens, inverse, _) = self.kernels, self.groups, self.plan
+        x, weights, gate_up, down, up_bias, down_bias = self.inputs
+        pre, act = kernels.up(
+            x, gate_up.mT, groups, self.activation, tokens=tokens, bias=up_bias, keep_pre=keep_pre
+        )
+        rows = kernels.slice_m(act, down.mT, groups, bias=down_bias)
         del act
-        return self.kernels.combine(rows, self.plan.inverse, weights, self.totals.get("out")), pre
+        return kernels.combine(rows, inverse, weights, self.total), pre
+
+    def recompute(self) -> Tensor:
+        """The pre-activations alone."""
+        x, _, gate_up, _, bias, _ = self.inputs
+        return self.kernels.slice_m(x, gate_up.mT, self.groups, tokens=self.plan.tokens, bias=bias)
 
     def backward_down(self, d_out: Tensor, pre: Tensor, wanted: Sequence[str], grads: Gradients) -> Tensor:
         """Put the wanted gradients of `weights`, `down` and `down_bias` in `grads`; return `pre`'s."""
-        kernels, groups, (order, tokens, inverse, _) = self.kernels, self.groups, self.plan
-        _, weights, _, down, _, bias = self.inputs
-        scale = weights.reshape(-1).index_select(0, order)
+        kernels, weights = self.kernels, self.inputs.weights
+        d_pre, d_scale = self.backward_rows(d_out, pre, to_rows(kernels, weights, self.plan), wanted, grads)
+        if "weights" in wanted:
+            grads["weights"] = to_slots(kernels, d_scale, self.plan)
+        return d_pre
+
+    def backward_rows(
+        self, d_out: Tensor, pre: Tensor, scale: Tensor, wanted: Sequence[str], grads: Gradients
+    ) -> tuple[Tensor, Tensor]:
+        """`backward_down` with the weights by row, as `scale`. Returns the gradients of `pre` and of that."""
+        kernels, groups, tokens, add = self.kernels, self.groups, self.plan.tokens, self.add
+        *_, down, _, bias = self.inputs
         d_pre, scaled_act, d_scale = kernels.d_act(
             d_out, down, groups, self.activation, tokens=tokens, pre=pre, scale=scale
         )
         if "down" in wanted:
-            kernels.slice_k(
-                d_out, scaled_act, groups, self._buffer("down", grads), tokens=tokens, add=self.add
-            )
+            kernels.slice_k(d_out, scaled_act, groups, self._buffer("down", grads), tokens=tokens, add=add)
         if "down_bias" in wanted:
             d_bias = self._buffer("down_bias", grads)[:, :, None]
-            kernels.slice_k(
-                d_out, scale.to(d_out.dtype).unsqueeze(1), groups, d_bias, tokens=tokens, add=self.add
-            )
-        if "weights" in wanted:
-            d_scale = d_scale.unsqueeze(1)
-            if bias is not None:
-                wide = sum_dtype(d_out.dtype)
-                d_scale += kernels.slice_m(d_out, bias[:, :, None], groups, tokens=tokens, out_dtype=wide)
-            by_slot = kernels.combine(d_scale, inverse.view(-1, 1), None, self.totals.get("weights"))
-            grads["weights"] = by_slot.view(weights.shape)
-        return d_pre
+            kernels.slice_k(d_out, scale.to(d_out.dtype)[:, None], groups, d_bias, tokens=tokens, add=add)
+        if "weights" in wanted and bias is not None:
+            wide = sum_dtype(d_out.dtype)
+            d_scale += kernels.slice_m(d_out, bias[:, :, None], groups, tokens=tokens, out_dtype=wide)[:, 0]
+        return d_pre, d_scale
 
     def backward_up(self, d_pre: Tensor, wanted: Sequence[str], grads: Gradients) -> None:
         """Put the wanted gradients of `x`, `gate_up` and `gate_up_bias` in `grads`."""
         kernels, groups, (_, tokens, inverse, _) = self.kernels, self.groups, self.plan
         x, _, gate_up, *_ = self.inputs
         if "x" in wanted:  # first, so that its rows are freed before the largest gradient exists
-            grads["x"] = kernels.combine(
-                kernels.slice_m(d_pre, gate_up, groups), inverse, None, self.totals.get("x")
-            )
+            grads["x"] = kernels.combine(kernels.slice_m(d_pre, gate_up, groups), inverse, None, self.total)
         if "gate_up" in wanted:  # transposed, because slice-K gathers only its first operand
             kernels.slice_k(x, d_pre, groups, self._buffer("gate_up", grads).mT, tokens=tokens, add=self.add)
         if "gate_up_bias" in wanted:
