@@ -101,10 +101,8 @@ def _new_products(a: Tensor, b: Tensor, group_ends: Tensor, out_dtype: torch.dty
 
 @torch.library.custom_op("moe_kernels::slice_k", mutates_args=())
 def slice_k_op(a: Tensor, b: Tensor, group_ends: Tensor, out_dtype: torch.dtype, backend: str) -> Tensor:
-    kernels, out = (
-        get_backend(backend, a.device, a.dtype),
-        _new_products(a, b, group_ends, out_dtype, backend),
-    )
+    kernels = get_backend(backend, a.device, a.dtype)
+    out = _new_products(a, b, group_ends, out_dtype, backend)
     kernels.slice_k(a.mT, b, kernels.groups(group_ends, len(b)), out)
     return out
 
@@ -114,10 +112,8 @@ slice_k_op.register_fake(_new_products)
 
 @torch.library.custom_op("moe_kernels::slice_k_add", mutates_args=("add_to",))
 def slice_k_add_op(a: Tensor, b: Tensor, group_ends: Tensor, add_to: Tensor, backend: str) -> None:
-    kernels, every_group = (
-        get_backend(backend, a.device, a.dtype),
-        torch.ones_like(group_ends, dtype=torch.bool),
-    )
+    kernels = get_backend(backend, a.device, a.dtype)
+    every_group = torch.ones_like(group_ends, dtype=torch.bool)
     kernels.slice_k(a.mT, b, kernels.groups(group_ends, len(b)), add_to, add=every_group)
 
 
@@ -138,12 +134,10 @@ def _slice_m_backward(ctx: Any, grad: Tensor) -> tuple:
     d_a = d_b = d_bias = None
     if ctx.needs_input_grad[0]:
         d_a = slice_m_op(grad, b.mT, ends, None, *rest)
-    if ctx.needs_input_grad[1]:  # in b's own layout, or autograd would copy it into that
-        d_b = (
-            slice_k_op(grad.mT, a, ends, *rest).mT
-            if ctx.b_transposed
-            else slice_k_op(a.mT, grad, ends, *rest)
-        )
+    if ctx.needs_input_grad[1] and ctx.b_transposed:  # in b's own layout, or autograd would copy it into that
+        d_b = slice_k_op(grad.mT, a, ends, *rest).mT
+    elif ctx.needs_input_grad[1]:
+        d_b = slice_k_op(a.mT, grad, ends, *rest)
     if ctx.needs_input_grad[3]:
         d_bias = slice_k_op(grad.mT, grad.new_ones(grad.shape[0], 1), ends, *rest).squeeze(2)
     return d_a, d_b, None, d_bias, None, None

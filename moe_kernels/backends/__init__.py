@@ -59,11 +59,8 @@ def obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
 def default_backend(device: torch.device, dtype: torch.dtype) -> tuple[str, str | None]:
     """The fastest back end that works, and why it is not the one made for the device, if it is not."""
     candidates = {"cuda": ["triton"], "npu": ["ascend"]}.get(device.type, [])
-    if (
-        device.type == "cuda"
-        and torch.version.hip is None
-        and torch.cuda.get_device_capability(device)[0] == 9
-    ):
+    nvidia = device.type == "cuda" and torch.version.hip is None
+    if nvidia and torch.cuda.get_device_capability(device)[0] == 9:
         candidates.insert(0, "hopper")
     reason = None
     for name in candidates:

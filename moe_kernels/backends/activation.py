@@ -10,8 +10,8 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
-# name -> (f(x), (grad, x) -> grad * f'(x))
-_FUNCTIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
+# name -> (f(x), (grad, x) -> grad * f'(x)). A back end may add its own spelling of one.
+FUNCTIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
     "silu": (F.silu, aten.silu_backward),
     "gelu": (F.gelu, aten.gelu_backward),
     "gelu_tanh": (partial(F.gelu, approximate="tanh"), partial(aten.gelu_backward, approximate="tanh")),
@@ -46,7 +46,7 @@ class Activation(NamedTuple):
         return self.gated and not self.interleaved
 
     def __call__(self, pre: Tensor) -> Tensor:
-        value = _FUNCTIONS[self.function][0]
+        value = FUNCTIONS[self.function][0]
         if not self.gated:
             return value(pre)
         gate, up = self._split(pre)
@@ -57,7 +57,7 @@ class Activation(NamedTuple):
 
     def backward(self, grad: Tensor, pre: Tensor) -> Tensor:
         """The gradient of `pre`, from that of the result."""
-        value, derivative = _FUNCTIONS[self.function]
+        value, derivative = FUNCTIONS[self.function]
         if not self.gated:
             return derivative(grad, pre)
         gate, up = self._split(pre)

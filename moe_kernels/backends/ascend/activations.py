@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moe_kernels.backends.activation import _FUNCTIONS, Activation
+from moe_kernels.backends.activation import FUNCTIONS, Activation
 from moe_kernels.backends.ascend.layout import row_major
 
 npu = torch.ops.npu
@@ -11,7 +11,7 @@ npu = torch.ops.npu
 _SWIGLU = Activation("silu", gated=True)
 
 # On an NPU, torch's own GELU is the tanh approximation whatever it is asked for.
-_FUNCTIONS["npu_gelu"] = (
+FUNCTIONS["npu_gelu"] = (
     lambda x: npu.npu_gelu(row_major(x)),
     lambda grad, x: npu.npu_gelu_backward(row_major(grad), row_major(x)),
 )

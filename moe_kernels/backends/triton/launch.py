@@ -22,7 +22,7 @@ if INTERPRETED:
 if _SHORT_PATH:
     from triton._C.libtriton import native_specialize_impl
     from triton.backends.nvidia.compiler import CUDABackend
-_compiled: dict[tuple, Any] = {}
+_compiled: dict[tuple, tuple] = {}
 
 Launch = tuple[Any, int, int, tuple] | None  # the compiled kernel, its card, programs and arguments, if known
 
@@ -79,17 +79,25 @@ def launch(
     if programs <= 0:
         return None
     everything = (*descriptors, *arguments, *constants)
-    if not _SHORT_PATH or torch._C._cuda_getDevice() != device.index:
-        _launch_slowly(kernel, device, programs, everything, options)
-        return None
-    specialisation = native_specialize_impl(CUDABackend, arguments, False, True, True)
-    key = (id(kernel), device.index, specialisation, constants, *options.items())
-    if (compiled := _compiled.get(key)) is None:
-        compiled = _compiled[key] = _launch_slowly(kernel, device, programs, everything, options)
-    else:
-        head = programs, 1, 1, torch._C._cuda_getCurrentRawStream(device.index), compiled.function
-        compiled.run(*head, compiled.packed_metadata, None, None, None, *everything)
-    return compiled, device.index, programs, everything
+    specialisation = _SHORT_PATH and native_specialize_impl(CUDABackend, arguments, False, True, True)
+    key = id(kernel), device.index, specialisation, constants, *options.items()
+    compiled = _launch_by_key(key, kernel, device, programs, everything, options)
+    return (compiled, device.index, programs, everything) if _SHORT_PATH else None
+
+
+def _launch_by_key(
+    key: tuple, kernel: Any, device: torch.device, programs: int, arguments: tuple, options: dict
+) -> Any:
+    """Launch what was compiled for `key`, which must hold all that the kernel specialises on."""
+    if (known := _compiled.get(key)) and torch._C._cuda_getDevice() == (index := device.index):
+        compiled, run, function, metadata = known
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
+        return compiled
+    compiled = _launch_slowly(kernel, device, programs, arguments, options)
+    if _SHORT_PATH:
+        _compiled[key] = compiled, compiled.run, compiled.function, compiled.packed_metadata
+    return compiled
 
 
 def _launch_slowly(kernel: Any, device: torch.device, programs: int, arguments: tuple, options: dict) -> Any:
@@ -113,20 +121,10 @@ class Launcher:
 
     def __init__(self, kernel: Any, **options: Any) -> None:
         self.kernel, self.options = kernel, options
-        self._compiled: dict[tuple, tuple] = {}
 
     def __call__(self, device: torch.device, programs: int, variant: Hashable, *arguments: object) -> None:
         """Run at least one program. `variant` stands for the constants and the pointers' types."""
-        index = device.index
-        known = self._compiled.get((index, variant))
-        if known and torch._C._cuda_getDevice() == index:
-            run, function, metadata = known
-            stream = torch._C._cuda_getCurrentRawStream(index)
-            run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
-            return
-        compiled = _launch_slowly(self.kernel, device, programs, arguments, self.options)
-        if _SHORT_PATH:
-            self._compiled[index, variant] = compiled.run, compiled.function, compiled.packed_metadata
+        _launch_by_key((self, device.index, variant), self.kernel, device, programs, arguments, self.options)
 
 
 def remembered(function: Callable[..., Launch]) -> Callable[..., None]:

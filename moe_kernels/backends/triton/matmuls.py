@@ -31,17 +31,7 @@ def up(
 ) -> None:
     """Fill `act`, and `pre` if given."""
     outputs = (act,) if pre is None else (act, pre)
-    launch_slice_m(
-        x,
-        weight,
-        table,
-        tokens,
-        epilogues.up,
-        outputs,
-        bias=bias,
-        activation=activation,
-        paired=activation.paired,
-    )
+    launch_slice_m(x, weight, table, tokens, epilogues.up, outputs, bias=bias, activation=activation)
 
 
 def d_act(
@@ -53,7 +43,6 @@ def d_act(
     """
     tiles = slice_m_tiles(d_out, weight, tensors[0])
     partial_sums = d_out.new_empty(len(tokens), cdiv(weight.shape[2], tiles.columns), dtype=torch.float32)
-    launch_slice_m(
-        d_out, weight, table, tokens, epilogues.d_act, (*tensors, partial_sums), activation=activation
-    )
+    outputs = *tensors, partial_sums
+    launch_slice_m(d_out, weight, table, tokens, epilogues.d_act, outputs, activation=activation)
     return partial_sums

@@ -43,9 +43,7 @@ def _slice_k_kernel(
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    group, m, n = slice_k_tile(
-        tl.program_id(0), (height + _ROWS - 1) // _ROWS, (width + COLUMNS - 1) // COLUMNS
-    )
+    group, m, n = slice_k_tile(tl.program_id(0), tl.cdiv(height, _ROWS), tl.cdiv(width, COLUMNS))
     start, end = group_rows(table, group)
     if add is not None:
         adding = tl.load(add + group)

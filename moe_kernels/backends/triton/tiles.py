@@ -40,11 +40,7 @@ def is_regular(*operands: torch.Tensor) -> bool:
     for x in operands:
         strides = x.stride()
         inner = -1 if strides[-1] == 1 else -2
-        if (
-            strides[inner] != 1
-            or x.shape[inner] % 16
-            or x.data_ptr() % 16
-            or sum(s % 16 != 0 for s in strides) > 1
-        ):
+        aligned = x.shape[inner] % 16 == x.data_ptr() % 16 == 0 and sum(s % 16 != 0 for s in strides) <= 1
+        if strides[inner] != 1 or not aligned:
             return False
     return True
