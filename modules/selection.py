@@ -40,7 +40,8 @@ def sinkhorn(logits: Tensor, real: Tensor | None) -> Tensor:
 
 
 def share(tokens: Tensor, slots: float, num_experts: int) -> Tensor:
-    """One expert's even part of `tokens * slots`, rounded up."""
+    """One expert's even part of `tokens * slots`, rounded up, and at most all the tokens."""
+    slots = min(slots, num_experts)  # a huge factor, meant as "no limit", would overflow
     millionths = round(slots * 10**6)  # whole numbers, so that a factor of 1.1 gives 11 of 10 and not 12
     return -(-tokens * millionths // (num_experts * 10**6))
 

@@ -110,6 +110,12 @@ def test_capacity_keeps_the_earliest_or_the_heaviest(backend, device, drop):
     assert dropped > 0 and dropped == pytest.approx(1 - kept.float().mean().item(), abs=1e-6)
 
 
+def test_a_huge_capacity_drops_nothing(device):
+    logits = torch.zeros(1000, E, device=device)  # every token chooses the same experts
+    for power in [*range(1, 13), 308]:
+        assert (router_on_logits(device, capacity_factor=10.0**power)(logits).expert_ids >= 0).all(), power
+
+
 def test_in_expert_choice_each_expert_takes_its_best_tokens(backend, device):
     logits = torch.randn(21, E, device=device)
     ids, weights, *_ = router_on_logits(device, selection="expert_choice", normalize=False)(logits)
