@@ -57,7 +57,7 @@ def even_bias(scores: Tensor, bias: Tensor, k: int, real: Tensor | None, tokens:
     margins = F.pad(margins, (0, 0, 0, 1), value=-torch.inf)  # a row to read even when there are no tokens
     ranked = radix_sort(margins.T, descending=True)[0]
     first_out = ranked.index_select(1, (tokens * k // scores.shape[1])[None])[:, 0]
-    return torch.where(first_out > torch.finfo(scores.dtype).min, -first_out, bias).float()
+    return torch.where(first_out.abs() < torch.finfo(scores.dtype).max, -first_out, bias).float()
 
 
 def choose_tokens(scores: Tensor, quota: Tensor, slots: int, real: Tensor | None) -> Tensor:

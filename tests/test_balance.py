@@ -73,6 +73,14 @@ def test_the_quantile_rule_evens_the_load_in_a_few_steps(device):
         assert torch.allclose(router.selection_bias, before, atol=1e-6)
 
 
+def test_an_overflowed_logit_does_not_spoil_the_quantile_bias(device):
+    router = router_on_logits(device, score="sqrt_softplus", bias=True, bias_rule="quantile", bias_step=1)
+    router.bias.data[0] = torch.inf
+    router(torch.randn(40, E, device=device))
+    update_balance(router)
+    assert router.selection_bias.abs().max() < 10
+
+
 @pytest.mark.parametrize(
     ("settings", "lowest", "highest"),
     [
