@@ -160,12 +160,13 @@ def _release(book_ref: weakref.ref, node_ref: weakref.ref, *_: object) -> None:
         book.open.pop(node_ref(), None)
 
 
-def _on_gradient(books: list[LossBook], grad: Tensor | None) -> None:
+def _on_gradient(books: list[LossBook], recomputed: bool, grad: Tensor | None) -> None:
+    """`recomputed`: the sum was taken inside the checkpoint, so no other recomputation is to come."""
     if grad is None:
         return
     _leave_grad(grad, [book.grad for book in books])
     for book in books:
-        book.missed = book.reentrant and not book.compiled
+        book.missed = book.reentrant and not (book.compiled or recomputed)
     _after_backward(partial(_on_finish, books, _graph_is_retained()))
 
 
@@ -195,5 +196,5 @@ def collect(books: list[LossBook]) -> Tensor:
     if total.requires_grad and tracing:
         return _watch_op(total, [book.grad for book in books])
     if total.requires_grad and any(book.indirect for book in books):
-        total.register_hook(partial(_on_gradient, books))
+        total.register_hook(partial(_on_gradient, books, in_backward()))
     return total

@@ -197,6 +197,19 @@ def test_the_loss_can_have_a_backward_pass_of_its_own(device, wrap):
     assert_close(take_gradients(model), want)
 
 
+@pytest.mark.filterwarnings("error:aux_loss gave no gradient")
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_a_checkpointed_block_can_return_its_own_loss(device, wrap):
+    layer, x = make_layer(device, **LOSSES), torch.randn(9, H, device=device, requires_grad=True)
+
+    def gradients(wrap):
+        out, loss = WRAPS[wrap](lambda x: (layer(x), aux_loss(layer)), x)
+        (out.square().mean() + 3 * loss).backward()
+        return take_gradients(layer)
+
+    assert_close(gradients(wrap), gradients("plain"))
+
+
 def test_a_gradient_that_reentrant_checkpointing_misses_is_reported(device):
     model = Stack(device)
     model(torch.randn(9, H, device=device, requires_grad=True), WRAPS["reentrant"]).sum().backward()
