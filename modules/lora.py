@@ -147,7 +147,7 @@ def _required_adapters(model: nn.Module) -> dict[str, Adapter]:
 
 
 def _check_whole(name: str, weight: Tensor) -> None:
-    if weight.is_meta or lora_file.is_sharded(weight):
+    if weight.is_meta or lora_file.is_sharded(weight) or lora_file.is_flattened(weight):
         raise ValueError(f"the weight under {name} must be whole and in memory, not sharded or on meta")
 
 

@@ -17,7 +17,8 @@ from moe_kernels.modules.lora_adapter import Adapter
 from moe_kernels.modules.settings import check_factors, check_sizes
 
 FORMAT, VERSION = "moe_kernels.lora", 1
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # in `torch.compile` and `checkpoint_wrapper`
+# What `torch.compile`, `checkpoint_wrapper` and `FullyShardedDataParallel` call the module that they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 class Stored(NamedTuple):
@@ -31,6 +32,11 @@ class Stored(NamedTuple):
 def is_sharded(tensor: Tensor) -> bool:
     """Whether it is a `DTensor`, a class that some builds of PyTorch lack."""
     return hasattr(tensor, "full_tensor")
+
+
+def is_flattened(tensor: Tensor) -> bool:
+    """What `FullyShardedDataParallel` leaves of a 3-D parameter: a flat piece, or a shape without memory."""
+    return not is_sharded(tensor) and (tensor.dim() != 3 or not tensor.untyped_storage().nbytes())
 
 
 def stored_name(model: nn.Module, name: str) -> str:
@@ -51,6 +57,12 @@ def write(adapters: dict[str, Adapter], path: str | os.PathLike) -> None:
         tensor = tensor.detach()
         return (tensor.full_tensor() if is_sharded(tensor) else tensor).to("cpu", copy=True)
 
+    for name, adapter in adapters.items():
+        if is_flattened(adapter.a) or is_flattened(adapter.b):
+            raise ValueError(
+                f"{name} has been flattened and split over the ranks: gather the parameters before saving, "
+                "as FullyShardedDataParallel.summon_full_params does"
+            )
     entries = {name: Stored(whole(m.a), whole(m.b), m.alpha)._asdict() for name, m in adapters.items()}
     if any(is_sharded(m.a) for m in adapters.values()) and torch.distributed.get_rank() != 0:
         return

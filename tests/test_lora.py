@@ -263,6 +263,13 @@ def test_a_failed_save_leaves_the_last_file(tmp_path, monkeypatch):
     assert [p.read_bytes() for p in tmp_path.iterdir()] == [before]
 
 
+def test_adapters_whose_memory_fsdp_has_freed_are_not_read(tmp_path):
+    model = attach_trained(two_layers())
+    model[1].experts.lora_down.b.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"1\.experts\.lora_down has been flattened"):
+        lora.save(model, tmp_path / "a.pt")
+
+
 def assert_refused(model, error, match, call):
     def state():
         return repr(model), [(p.requires_grad, p.detach().nan_to_num().tolist()) for p in model.parameters()]

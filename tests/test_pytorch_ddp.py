@@ -2,10 +2,11 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_kernels.modules import MoELayer, lora
@@ -45,6 +46,20 @@ def check_adapters_under_fsdp(layer, path):
     assert_close(whole(x), want)
 
 
+def check_adapters_under_flattening_fsdp(layer, path):
+    """`FullyShardedDataParallel` keeps flat pieces of the parameters, which must not replace a good file."""
+    plain = copy.deepcopy(layer)
+    wrapped = FullyShardedDataParallel(layer, use_orig_params=True, device_id=torch.device("cpu"))
+    with FullyShardedDataParallel.summon_full_params(wrapped):
+        lora.save(wrapped, path)
+    with pytest.raises(ValueError, match="summon_full_params"):
+        lora.save(wrapped, path)
+    want = plain.experts.lora_up.b.clone()
+    torch.nn.init.zeros_(plain.experts.lora_up.b)
+    lora.load(plain, path)
+    assert torch.equal(plain.experts.lora_up.b, want)
+
+
 def work(folder):
     rank = dist.get_rank()
     layer = MoELayer(16, 8, 4, 2)
@@ -53,6 +68,7 @@ def work(folder):
     for adapter in (layer.experts.lora_up, layer.experts.lora_down):
         torch.nn.init.normal_(adapter.b)
     check_ddp(copy.deepcopy(layer), rank)
+    check_adapters_under_flattening_fsdp(copy.deepcopy(layer), folder / "flat.pt")
     check_adapters_under_fsdp(layer, folder / "adapters.pt")
 
 
