@@ -71,6 +71,8 @@ def write(adapters: dict[str, Adapter], path: str | os.PathLike) -> None:
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         torch.save({"format": FORMAT, "version": VERSION, "adapters": entries}, partial)
+        with partial.open("r+b") as file:  # or the new name could reach the disk before the contents
+            os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -248,16 +248,18 @@ def test_the_file_holds_version_1_and_only_the_adapters(tmp_path):
     }
 
 
-def test_a_failed_save_leaves_the_last_file(tmp_path, monkeypatch):
+@pytest.mark.parametrize("failing", ["torch.save", "os.fsync"])
+def test_a_failed_save_leaves_the_last_file(failing, tmp_path, monkeypatch):
     model, path = attach_trained(two_layers()), tmp_path / "a.pt"
     lora.save(model, path)
     before = path.read_bytes()
 
-    def full_disk(content, target):
-        target.write_bytes(b"half")
+    def full_disk(content, target=None):
+        if target is not None:
+            target.write_bytes(b"half")
         raise OSError("no space")
 
-    monkeypatch.setattr(torch, "save", full_disk)
+    monkeypatch.setattr(failing, full_disk)
     with pytest.raises(OSError, match="no space"):
         lora.save(model, path)
     assert [p.read_bytes() for p in tmp_path.iterdir()] == [before]
