@@ -41,13 +41,13 @@ def is_flattened(tensor: Tensor) -> bool:
 
 def stored_name(model: nn.Module, name: str) -> str:
     """An adapter's name without what PyTorch's wrappers add, so that the file fits the plain model too."""
-    *path, side = name.split(".")
     kept = []
-    for part in path:
-        if part not in _WRAPPED and not isinstance(model, nn.parallel.DistributedDataParallel):
+    parent: nn.Module | None = model
+    for part in name.split("."):
+        if part not in _WRAPPED and not isinstance(parent, nn.parallel.DistributedDataParallel):
             kept.append(part)
-        model = model.get_submodule(part)
-    return ".".join([*kept, side])
+        parent = getattr(parent, part, None)  # the adapter itself may not be there yet
+    return ".".join(kept)
 
 
 def write(adapters: dict[str, Adapter], path: str | os.PathLike) -> None:

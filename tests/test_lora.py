@@ -222,7 +222,8 @@ def test_wrappers_leave_no_trace_in_the_file(tmp_path):
 
     trained, path, x = two_layers(), tmp_path / "adapters.pt", torch.randn(5, 16)
     plain, other = copy.deepcopy(trained), copy.deepcopy(trained)
-    attach_trained(trained)
+    experts = attach_trained(trained)[0].experts
+    experts.lora_up = checkpoint_wrapper(experts.lora_up)
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
         lora.save(nn.parallel.DistributedDataParallel(wrapped(trained)), path)
