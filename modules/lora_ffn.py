@@ -11,7 +11,8 @@ from moe_kernels.checks import check_shapes, matmul_operands
 from moe_kernels.modules.experts import GroupedExpertFFN
 from moe_kernels.modules.lora_adapter import Adapter
 from moe_kernels.modules.lora_step import forward_op
-from moe_kernels.modules.unfused import Projection, check_tokens, unfused_ffn
+from moe_kernels.modules.routing import check_tokens
+from moe_kernels.modules.unfused import Projection, unfused_ffn
 from moe_kernels.permutation import as_matrix
 
 
@@ -23,7 +24,7 @@ def adapted_ffn(
     frozen = {"gate_up": up.weight, "down": down.weight, "gate_up_bias": up.bias, "down_bias": down.bias}
     if any(tensor is not None and tensor.requires_grad for tensor in frozen.values()):
         return unfused_ffn(x, expert_ids, weights, up, activation.__call__, down)
-    check_tokens(x, expert_ids, weights, up)
+    check_tokens(x, expert_ids, weights, up.weight)
     x, *parameters = matmul_operands(x=x, **frozen)
     factors = *up.adapter.factors(x.dtype), *down.adapter.factors(x.dtype)
     check_shapes(

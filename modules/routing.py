@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_kernels.checks import INDICES, check_dtype, check_shapes
+from moe_kernels.checks import FLOATS, INDICES, check_dtype, check_row_count, check_shapes
 
 NO_EXPERT = -1
 
@@ -25,6 +25,19 @@ class Routing(NamedTuple):
     weights: Tensor
     logits: Tensor | None = None
     loss: Tensor | None = None
+
+
+def check_tokens(x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor) -> None:
+    """The tokens and their routing fit each other and the experts' first weight."""
+    check_shapes(
+        gate_up=(gate_up, "E N H"),
+        x=(x, "... H"),
+        expert_ids=(expert_ids, "... K"),
+        weights=(weights, "... K"),
+    )
+    check_dtype("weights", weights.dtype, FLOATS)
+    check_dtype("expert_ids", expert_ids.dtype, INDICES)
+    check_row_count("expert_ids", expert_ids.numel())
 
 
 def real_tokens(x: Tensor, mask: Tensor | None) -> Tensor | None:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from moe_kernels import grouped_matmul_slice_m, permute, unpermute
-from moe_kernels.checks import FLOATS, INDICES, check_dtype, check_row_count, check_shapes, matmul_operands
+from moe_kernels.checks import matmul_operands
 from moe_kernels.modules.lora_adapter import Adapter
+from moe_kernels.modules.routing import check_tokens
 
 
 class Projection(NamedTuple):
@@ -22,19 +23,6 @@ class Projection(NamedTuple):
         return out if self.adapter is None else out + self.adapter(rows, group_ends)
 
 
-def check_tokens(x: Tensor, expert_ids: Tensor, weights: Tensor, up: Projection) -> None:
-    """The tokens and their routing fit each other and the experts."""
-    check_shapes(
-        gate_up=(up.weight, "E N H"),
-        x=(x, "... H"),
-        expert_ids=(expert_ids, "... K"),
-        weights=(weights, "... K"),
-    )
-    check_dtype("weights", weights.dtype, FLOATS)
-    check_dtype("expert_ids", expert_ids.dtype, INDICES)
-    check_row_count("expert_ids", expert_ids.numel())
-
-
 def unfused_ffn(
     x: Tensor,
     expert_ids: Tensor,
@@ -45,7 +33,7 @@ def unfused_ffn(
     post_norm: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
     """`expert_ffn` with any row-wise `activation`, and `post_norm(rows, their experts)` before the sum."""
-    check_tokens(x, expert_ids, weights, up)
+    check_tokens(x, expert_ids, weights, up.weight)
     num_experts = up.weight.shape[0]
     rows, plan = permute(matmul_operands(x=x)[0], expert_ids, num_experts)
     rows = activation(up(rows, plan.group_ends))

@@ -8,9 +8,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from moe_kernels import expert_ffn
-from moe_kernels.checks import FLOATS, INDICES, check_dtype, check_shapes, matmul_operands
+from moe_kernels.checks import matmul_operands
 from moe_kernels.modules.experts import GroupedExpertFFN
 from moe_kernels.modules.parallel.dispatch import Dispatch
+from moe_kernels.modules.routing import check_tokens
 from moe_kernels.permutation import as_matrix
 
 
@@ -55,14 +56,7 @@ class ShardedExperts(GroupedExpertFFN):
         """As `GroupedExpertFFN`, plus `shared(x)`, run while the tokens travel. Every rank calls it."""
         gate_up, down, gate_up_bias, down_bias = self.tensors()
         # Checked before anything is sent, so that a mistake is raised on the rank that made it.
-        check_shapes(
-            down_proj=(down, "E H I"),
-            x=(x, "... H"),
-            expert_ids=(expert_ids, "... K"),
-            weights=(weights, "... K"),
-        )
-        check_dtype("expert_ids", expert_ids.dtype, INDICES)
-        check_dtype("weights", weights.dtype, FLOATS)
+        check_tokens(x, expert_ids, weights, gate_up)
         tokens, _ = matmul_operands(x=as_matrix(x), down_proj=down.new_empty(0))  # autocast halves the bytes
 
         trip = Dispatch(tokens, as_matrix(expert_ids), as_matrix(weights), len(down), self.mesh.get_group())
