@@ -84,9 +84,8 @@ def routing_statistics(
     ledgers: dict[str, Ledger] = {}
     for name, module in model.named_modules():
         if isinstance(ledger := module._modules.get("ledger"), Ledger):  # a layer keeps it for other routers
-            ledgers.setdefault(
-                name if isinstance(module, TopKRouter) else f"{name}.router".lstrip("."), ledger
-            )
+            router_name = name if isinstance(module, TopKRouter) else f"{name}.router".lstrip(".")
+            ledgers.setdefault(router_name, ledger)
     counts = _sum_over_ranks([ledger.counts[1:].clone() for ledger in ledgers.values()], group)
     if reset:
         for ledger in ledgers.values():

@@ -59,11 +59,9 @@ class MoELayer(nn.Module):
         common: dict = {"activation": activation, "bias": bias, "device": device, "dtype": dtype}
         self.router = router
         self.experts = GroupedExpertFFN(hidden_size, ffn_size, num_experts, low_memory=low_memory, **common)
-        self.shared = (
-            SharedExpert(hidden_size, shared_ffn_size, gate=shared_gate, **common)
-            if shared_ffn_size
-            else None
-        )
+        self.shared = None
+        if shared_ffn_size:
+            self.shared = SharedExpert(hidden_size, shared_ffn_size, gate=shared_gate, **common)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """`TopKRouter` keeps its own losses and counts. For any other router the layer does."""

@@ -47,7 +47,7 @@ def attach(
 def save(model: nn.Module, path: str | os.PathLike) -> None:
     """Write the adapters, and nothing else, to one file. Under FSDP, call it on every rank."""
     adapters = _required_adapters(model)
-    lora_file.write({lora_file.stored_name(model, name): adapters[name] for name in adapters}, path)
+    lora_file.write({lora_file.stored_name(model, name): adapter for name, adapter in adapters.items()}, path)
 
 
 def load(model: nn.Module, path: str | os.PathLike, *, freeze_rest: bool = True) -> None:

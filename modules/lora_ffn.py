@@ -26,20 +26,21 @@ def adapted_ffn(
         return unfused_ffn(x, expert_ids, weights, up, activation.__call__, down)
     check_tokens(x, expert_ids, weights, up.weight)
     x, *parameters = matmul_operands(x=x, **frozen)
-    factors = *up.adapter.factors(x.dtype), *down.adapter.factors(x.dtype)
+    up_a, up_b = up.adapter.factors(x.dtype)
+    down_a, down_b = down.adapter.factors(x.dtype)
     check_shapes(
         gate_up=(up.weight, "E N H"),
         down=(down.weight, "E H I"),
         gate_up_bias=(up.bias, "E N?"),
         down_bias=(down.bias, "E H?"),
-        up_a=(factors[0], "E R H"),
-        up_b=(factors[1], "E N R"),
-        down_a=(factors[2], "E S I"),
-        down_b=(factors[3], "E H S"),
+        up_a=(up_a, "E R H"),
+        up_b=(up_b, "E N R"),
+        down_a=(down_a, "E S I"),
+        down_b=(down_b, "E H S"),
     )
     if up.weight.shape[1] != activation.parts * down.weight.shape[2]:
         raise ValueError(f"the activation does not fit gate_up {list(up.weight.shape)} to down's input")
-    tensors = as_matrix(x), as_matrix(weights), *factors, *parameters, as_matrix(expert_ids)
+    tensors = as_matrix(x), as_matrix(weights), up_a, up_b, down_a, down_b, *parameters, as_matrix(expert_ids)
     return forward_op(*tensors, *to_op_arguments(activation), requested_backend())[0].view(x.shape)
 
 

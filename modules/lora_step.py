@@ -83,9 +83,8 @@ def backward_op(
     d_low = kernels.slice_m(d_out, down_b, groups, tokens=plan.tokens)
     # `d_low` is in expert order already, so each row stands as its own token.
     row_numbers = torch.arange(len(pre), dtype=torch.int32, device=x.device)
-    in_order = Step(
-        kernels, narrow, activation, plan._replace(tokens=row_numbers.where(plan.tokens >= 0, -1))
-    )
+    rows_as_tokens = plan._replace(tokens=row_numbers.where(plan.tokens >= 0, -1))
+    in_order = Step(kernels, narrow, activation, rows_as_tokens)
     d_pre += in_order.backward_down(d_low, pre, ["weights", "down"], of_adapters)
 
     kernels.slice_k(d_pre, up_low, groups, d_up_b)

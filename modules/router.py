@@ -180,9 +180,8 @@ class TopKRouter(nn.Module):
         weights = self._weigh(logits, scores, ids, None if complete else is_routed(ids, experts))
         if self.capacity_factor is not None and replayed is None:
             capacity = selection.share(tokens, self.top_k * self.capacity_factor, experts)
-            ids = selection.drop_overflow(
-                ids, experts, capacity, weights.detach() if self.drop == "weight" else None
-            )
+            priority = weights.detach() if self.drop == "weight" else None
+            ids = selection.drop_overflow(ids, experts, capacity, priority)
             weights = weights.masked_fill(ids == NO_EXPERT, 0)
 
         slots = slots_per_expert(chosen, experts)
@@ -196,12 +195,10 @@ class TopKRouter(nn.Module):
         if self.sequence_balance_loss:
             terms.append(self.sequence_balance_loss * losses.sequence_balance(probs, slots, real, shape))
         if self.global_balance_loss:  # ranks need not evaluate in step, so only training communicates
-            pooled, group = (
-                (self.ledger.pool(counts), self.process_group) if self.training else (counts, None)
-            )
-            terms.append(
-                self.global_balance_loss * losses.global_balance(probs.sum(0), pooled, tokens, group)
-            )
+            pooled = self.ledger.pool(counts) if self.training else counts
+            group = self.process_group if self.training else None
+            loss = losses.global_balance(probs.sum(0), pooled, tokens, group)
+            terms.append(self.global_balance_loss * loss)
         if self.z_loss:
             terms.append(self.z_loss * losses.z_loss(fill_padding(logits.logsumexp(1, True), real), tokens))
         return ids, weights, terms

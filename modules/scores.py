@@ -24,9 +24,7 @@ def _softplus(logits: Tensor) -> Tensor:
 
 
 SCORES = {
-    "softmax": Score(lambda logits: logits.softmax(-1), lambda logits: logits),
+    "softmax": Score(lambda x: x.softmax(-1), lambda x: x),
     "sigmoid": Score(torch.sigmoid, F.logsigmoid),
-    "sqrt_softplus": Score(
-        lambda logits: _softplus(logits).sqrt(), lambda logits: _softplus(logits).log() / 2
-    ),
+    "sqrt_softplus": Score(lambda x: _softplus(x).sqrt(), lambda x: _softplus(x).log() / 2),
 }

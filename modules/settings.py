@@ -25,9 +25,8 @@ def check_factors(*, positive: bool = False, **factors: float) -> None:
         if isinstance(factor, bool) or not isinstance(factor, Real):
             raise TypeError(f"{name} must be a number, got {type(factor).__name__}")
         if not 0 <= factor < math.inf or (positive and factor == 0):
-            raise ValueError(
-                f"{name} must be finite and {'above' if positive else 'at least'} 0, got {factor}"
-            )
+            bound = "above 0" if positive else "at least 0"
+            raise ValueError(f"{name} must be finite and {bound}, got {factor}")
 
 
 def check_choice(name: str, value: str, choices: Collection[str]) -> None:

@@ -56,10 +56,8 @@ class DenseWeights(NamedTuple):
                 f"activation={activation!r}, which is {'' if act.gated else 'not '}gated"
             )
         if not dense.down.is_meta:
-            x = torch.randn(
-                1, 16, last.out_features, generator=torch.Generator().manual_seed(0), device="cpu"
-            )
-            x = x.to(dense.down)
+            generator = torch.Generator().manual_seed(0)
+            x = torch.randn(1, 16, last.out_features, generator=generator, device="cpu").to(dense.down)
             got = F.linear(act(F.linear(x, dense.gate_up, dense.gate_up_bias)), dense.down, dense.down_bias)
             want = _evaluate(mlp, x).float()
             if (got - want).norm() > 0.02 * want.norm():  # above bfloat16's rounding, below silu against gelu

@@ -30,9 +30,8 @@ def _wide_matmul(a: Tensor, b: Tensor) -> Tensor:
     # Two 16-bit halves of the small operand spare a float32 copy of the large one. The upper half is
     # cut off by its bits, because the compiler would cancel a cast down and up again.
     upper = (b.float().view(torch.int32) & -(1 << 16)).view(wide)
-    return torch.mm(a, upper.to(a.dtype), out_dtype=wide) + torch.mm(
-        a, (b - upper).to(a.dtype), out_dtype=wide
-    )
+    product = torch.mm(a, upper.to(a.dtype), out_dtype=wide)
+    return product + torch.mm(a, (b - upper).to(a.dtype), out_dtype=wide)
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:

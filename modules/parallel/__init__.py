@@ -53,12 +53,8 @@ def expert_parallel(model: Model, mesh: DeviceMesh) -> Model:
                 sharded[whole] = nn.Parameter(shard, whole.requires_grad)
             setattr(experts, name, sharded[whole])
         experts.__class__, experts.mesh = ShardedExperts, mesh  # type: ignore[assignment]
-    for layer in model.modules():
-        if (
-            isinstance(layer, MoELayer)
-            and type(layer).mix is MoELayer.mix
-            and layer.experts in found.values()
-        ):
+    for layer in (module for module in model.modules() if isinstance(module, MoELayer)):
+        if type(layer).mix is MoELayer.mix and layer.experts in found.values():
             layer.mix = MethodType(_overlapped_mix, layer)  # type: ignore[method-assign]
     return model
 
