@@ -140,9 +140,5 @@ def check_two_ranks():
 
 
 def test_ddp_and_fsdp_match_one_process():
-    ranks = Ranks()
-    try:
+    with Ranks() as ranks:
         ranks(2, check_two_ranks)
-    finally:
-        ranks.stop()
-        ranks.folder.cleanup()

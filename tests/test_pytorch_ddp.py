@@ -73,7 +73,6 @@ def work(folder):
 
 
 def test_data_parallel_with_idle_experts_and_with_adapters(tmp_path):
-    ranks = Ranks()
-    ranks.context.set_forkserver_preload([__name__, "torch._dynamo"])
-    ranks(2, work, tmp_path)
-    ranks.stop()
+    with Ranks() as ranks:
+        ranks.context.set_forkserver_preload([__name__, "torch._dynamo"])
+        ranks(2, work, tmp_path)

@@ -89,12 +89,8 @@ def check_rank():
 
 
 def test_expert_parallelism_equals_the_loop(npu_rules):
-    ranks = Ranks()
-    with ranks.folder:
-        try:
-            ranks(2, check_rank)
-        finally:
-            ranks.stop()
+    with Ranks() as ranks:
+        ranks(2, check_rank)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 3e-3)])

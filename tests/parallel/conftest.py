@@ -5,7 +5,5 @@ from tests.parallel.ranks import Ranks
 
 @pytest.fixture(scope="package")
 def ranks():
-    launcher = Ranks()
-    yield launcher
-    launcher.stop()
-    launcher.folder.cleanup()
+    with Ranks() as launcher:
+        yield launcher

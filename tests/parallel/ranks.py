@@ -8,6 +8,7 @@ import tempfile
 import time
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -27,7 +28,10 @@ def _join(rank, size, transport, store):
 
 def _call(function, arguments, options):
     torch.manual_seed(0)
-    return pickle.dumps(function(*arguments, **options))  # by value: torch would share a tensor's memory
+    try:
+        return pickle.dumps(function(*arguments, **options))  # by value: torch would share a tensor's memory
+    except pytest.fail.Exception as failure:  # not an `Exception`, so it would end the worker and hang
+        raise AssertionError(str(failure)) from failure
 
 
 class Ranks:
@@ -37,6 +41,13 @@ class Ranks:
         self.context = multiprocessing.get_context("forkserver")  # so that torch is imported only once
         self.context.set_forkserver_preload(["moe_kernels.modules", "torch.distributed.checkpoint"])
         self.folder, self.worlds = tempfile.TemporaryDirectory(), {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self.folder.cleanup()
 
     def __call__(self, size, function, *arguments, transport="gloo", **options):
         if (size, transport) not in self.worlds:
