@@ -26,9 +26,8 @@ def loop(experts, x, ids, weights):
 def assert_same_function(got, want, inputs, tolerance=None):
     assert_close(got, want, tolerance)
     grad = torch.randn_like(got)
-    for pair in zip(
-        *(torch.autograd.grad(out, inputs, grad.to(out.dtype)) for out in (got, want)), strict=True
-    ):
+    gradients = [torch.autograd.grad(out, inputs, grad.to(out.dtype)) for out in (got, want)]
+    for pair in zip(*gradients, strict=True):
         assert_close(*pair, tolerance)
 
 
@@ -80,9 +79,8 @@ def test_the_same_step_twice_gives_equal_bits(device):
     x, runs = torch.randn(4, 300, 32, device=device, dtype=torch.bfloat16, requires_grad=True), []
     for _ in range(2):
         out = layer(x)
-        runs.append(
-            [out, *torch.autograd.grad(out.square().sum() + aux_loss(layer), [x, *layer.parameters()])]
-        )
+        loss = out.square().sum() + aux_loss(layer)
+        runs.append([out, *torch.autograd.grad(loss, [x, *layer.parameters()])])
     assert all(map(torch.equal, *runs))
 
 
@@ -91,10 +89,8 @@ def test_the_same_step_twice_gives_equal_bits(device):
 )
 @pytest.mark.parametrize("path", ["fused", "on_sorted"])
 def test_both_expert_paths_equal_the_loop(device, activation, path):
-    experts, permuter = (
-        GroupedExpertFFN(H, I, E, activation=activation, bias=True, device=device),
-        TokenPermuter(E),
-    )
+    experts = GroupedExpertFFN(H, I, E, activation=activation, bias=True, device=device)
+    permuter = TokenPermuter(E)
     for bias in experts.tensors()[2:]:
         nn.init.normal_(bias)
     x, weights = (torch.randn(2, 7, n, device=device, requires_grad=True) for n in (H, K))
@@ -111,10 +107,8 @@ def test_both_expert_paths_equal_the_loop(device, activation, path):
 def test_experts_can_be_arbitrary_modules(backend, device, tokens):
     experts = nn.ModuleList([nn.Linear(H, H), nn.Identity(), nn.Tanh(), nn.LayerNorm(H)]).to(device)
     x, weights = (torch.randn(tokens, n, device=device, requires_grad=True) for n in (H, K))
-    ids, permuter = (
-        torch.tensor([-1, 0, 1, 3, 4], device=device)[torch.randint(5, (tokens, K))],
-        TokenPermuter(4),
-    )
+    ids = torch.tensor([-1, 0, 1, 3, 4], device=device)[torch.randint(5, (tokens, K))]
+    permuter = TokenPermuter(4)
     rows, plan = permuter(x, ids)
     parts = [expert(part) for expert, part in zip(experts, permuter.split(rows, plan), strict=True)]
     want = sum(expert(x) * (weights * (ids == e)).sum(1, keepdim=True) for e, expert in enumerate(experts))
@@ -205,10 +199,9 @@ def test_a_router_can_be_assigned_later(device):
     ],
 )
 def test_bad_settings_are_refused(settings, cause):
+    sizes = {"hidden_size": H, "ffn_size": I, "num_experts": E, "top_k": K}
     with pytest.raises((ValueError, TypeError), match=cause):
-        MoELayer(**{"hidden_size": H, "ffn_size": I, "num_experts": E, "top_k": K} | settings)(
-            torch.ones(1, H)
-        )
+        MoELayer(**sizes | settings)(torch.ones(1, H))
 
 
 def full_layer():
@@ -253,11 +246,9 @@ def test_the_state_dict_has_fixed_names_and_a_float32_bias():
 class GatedMLP(nn.Module):
     def __init__(self):
         super().__init__()
-        self.down_proj, self.up_proj, self.gate_proj = (
-            nn.Linear(I, H),
-            nn.Linear(H, I, False),
-            nn.Linear(H, I),
-        )
+        self.down_proj = nn.Linear(I, H)
+        self.up_proj = nn.Linear(H, I, bias=False)
+        self.gate_proj = nn.Linear(H, I)
 
     def forward(self, x):
         return self.down_proj(nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))

@@ -41,10 +41,7 @@ def assert_all_close(got, want):
 
 def test_token_counts_compile_only_a_few_times(device, compiler):
     layer = make_layer(device, shared=4, **SETTINGS["groups"], **EVERY_LOSS)
-    twin, compiled = (
-        copy.deepcopy(layer),
-        torch.compile(layer, fullgraph=True, backend=compiler),
-    )
+    twin, compiled = copy.deepcopy(layer), torch.compile(layer, fullgraph=True, backend=compiler)
     frames = []
     for length in [0, *range(20, 70)]:
         x, mask = torch.randn(3, length, H, device=device), torch.rand(3, length, device=device) < 0.8

@@ -73,9 +73,8 @@ def test_outputs_and_gradients_equal_those_of_transformers(device, name):
         name, hidden_size=H, intermediate_size=I, moe_intermediate_size=I, num_experts_per_tok=K, **sizes
     )
     config._experts_implementation = "eager"
-    block = getattr(import_module(f"transformers.models.{name}.modeling_{name}"), block_name)(config).to(
-        device
-    )
+    module = import_module(f"transformers.models.{name}.modeling_{name}")
+    block = getattr(module, block_name)(config).to(device)
     for key, tensor in block.state_dict().items():
         tensor.normal_(std=1.0 if "experts." in key else 0.3)  # large enough to reach gpt-oss's clamp
     layer = MoELayer(H, I, E, K, router=TopKRouter(H, E, K, **routing), **options).to(device)

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from moe_kernels import ClampedSwiGLU, permute, unpermute
+from moe_kernels.activations import resolve_activation, to_op_arguments
 from moe_kernels.modules import GroupedExpertFFN, MoELayer, lora, lora_step
 from tests.cases import poison_free_memory
 from tests.oracle import TOLERANCE, assert_close, expert_loop
@@ -113,20 +114,13 @@ def sorted_rows(x, ids):
 def test_the_ops_agree_with_their_fake_twins():
     experts, (x, ids, weights) = attach_trained(GroupedExpertFFN(16, 12, 4)), routed("cpu")
     factors = [p for p in experts.parameters() if p.requires_grad]
-    inputs, rest = (
-        [x, weights, *factors, *experts.tensors()],
-        ["silu", [1.0, 0.0, 0.0, 0.0, 1.0, 0.0], "reference"],
-    )
-    torch.library.opcheck(
-        lora_step.forward_op, (*inputs, ids, *rest), test_utils=("test_schema", "test_faketensor")
-    )
+    inputs = [x, weights, *factors, *experts.tensors()]
+    rest = [*to_op_arguments(resolve_activation("swiglu")), "reference"]
+    checks = "test_schema", "test_faketensor"
+    torch.library.opcheck(lora_step.forward_op, (*inputs, ids, *rest), test_utils=checks)
     with torch.no_grad():
         out, *kept = lora_step.forward_op(*inputs, ids, *rest)
-        torch.library.opcheck(
-            lora_step.backward_op,
-            (out, inputs, kept, True, *rest),
-            test_utils=("test_schema", "test_faketensor"),
-        )
+        torch.library.opcheck(lora_step.backward_op, (out, inputs, kept, True, *rest), test_utils=checks)
 
 
 def test_on_sorted_uses_the_adapters(device):

@@ -123,9 +123,8 @@ def test_in_expert_choice_each_expert_takes_its_best_tokens(backend, device):
         assert tokens_of(ids, expert) == set(scores.topk(math.ceil(21 * K / E)).indices.tolist())
     assert_close(weights, logits.softmax(1).gather(1, ids.clamp(min=0)) * (ids >= 0))
     assert (ids[:, 3:] >= 0).any()
-    assert torch.equal(
-        router_on_logits(device, selection="expert_choice", max_slots=3)(logits).expert_ids, ids[:, :3]
-    )
+    bounded = router_on_logits(device, selection="expert_choice", max_slots=3)
+    assert torch.equal(bounded(logits).expert_ids, ids[:, :3])
 
 
 def test_rounding_moves_each_expert_to_the_nearest_tile(device):
@@ -160,11 +159,8 @@ def test_replay_keeps_the_ids_and_renews_weights_and_gradients(device, dtype):
 def test_replayed_slots_without_an_expert_get_no_weight(device):
     ids = torch.tensor([[3, -1], [E, 99], [1, 1]], device=device)
     router = router_on_logits(device)
-    assert router(torch.randn(3, E, device=device), expert_ids=ids).weights.tolist() == [
-        [1, 0],
-        [0, 0],
-        [0.5, 0.5],
-    ]
+    routing = router(torch.randn(3, E, device=device), expert_ids=ids)
+    assert routing.weights.tolist() == [[1, 0], [0, 0], [0.5, 0.5]]
     assert routing_statistics(router)[""].load.tolist() == load(ids)
 
 

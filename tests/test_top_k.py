@@ -47,9 +47,8 @@ def test_opcheck(device):
 @pytest.mark.parametrize("wide_weight", [False, True])
 def test_logits_have_float32_precision_under_autocast(device, x_dtype, wide_weight):
     x = torch.randn(33, 72, device=device, dtype=x_dtype, requires_grad=True)
-    weight = torch.randn(
-        6, 72, device=device, dtype=torch.float32 if wide_weight else x_dtype
-    ).requires_grad_()
+    weight_dtype = torch.float32 if wide_weight else x_dtype
+    weight = torch.randn(6, 72, device=device, dtype=weight_dtype, requires_grad=True)
     grad = torch.randn(33, 6, device=device)
     with torch.autocast(device.type, torch.bfloat16):
         logits = router_logits(x, weight)

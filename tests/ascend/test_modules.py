@@ -99,9 +99,8 @@ def test_a_recipe_trains_as_on_the_reference(ascend, npu_rules, tmp_path, monkey
     with use_backend("reference"):
         want = column(train(tmp_path / "reference", "--train.dtype", dtype))
     with npu_rules(may_wait=True):
-        assert column(train(tmp_path / "ascend", "--train.dtype", dtype)) == pytest.approx(
-            want, rel=tolerance
-        )
+        got = column(train(tmp_path / "ascend", "--train.dtype", dtype))
+    assert got == pytest.approx(want, rel=tolerance)
 
 
 def test_the_benchmark_runs_and_finds_our_results_right(npu_rules, tmp_path):
