@@ -38,7 +38,7 @@ def saved_steps(folder: Path) -> list[int]:
 def save(folder: Path, step: int, model: nn.Module, optimizer: Optimizer, ranks: Ranks, keep: int) -> None:
     """Save the state after `step`, then delete all but the newest `keep` checkpoints. Every rank calls it."""
     partial = folder / "checkpoints" / "partial"
-    ranks.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))
+    ranks.on_first(lambda: _remove(partial))
     with _explained(f"cannot save step {step} in {folder}; earlier checkpoints are as they were"):
         dcp.save(_tensors(model, optimizer), checkpoint_id=partial)
 
@@ -46,7 +46,7 @@ def save(folder: Path, step: int, model: nn.Module, optimizer: Optimizer, ranks:
         write_json(partial / "checkpoint.json", FORMAT, {"step": step})
         rename_durably(partial, _path(folder, step))
         for old in saved_steps(folder)[:-keep]:
-            shutil.rmtree(_path(folder, old).rename(partial))  # never half deleted under its own name
+            _remove(_path(folder, old).rename(partial))  # never half deleted under its own name
 
     ranks.on_first(commit)
 
@@ -63,6 +63,14 @@ def load(folder: Path, step: int, model: nn.Module, optimizer: Optimizer) -> Non
     with _explained(f"cannot read {path}; move it away to resume from the checkpoint before it"):
         dcp.load(tensors, checkpoint_id=path)
     model.load_state_dict(tensors["model"])
+
+
+def _remove(path: Path) -> None:
+    """A link goes, and the checkpoint that it leads to stays: that may be another run's."""
+    if path.is_symlink():
+        path.unlink()
+    else:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _tensors(model: nn.Module, optimizer: Optimizer) -> dict[str, dict[str, Tensor]]:

@@ -87,6 +87,18 @@ def test_a_kill_during_a_save_loses_nothing_saved(call, kept, whole, tmp_path):
     assert column(train(OUT, "--resume")) == whole
 
 
+@pytest.mark.parametrize("names", [["step-2"], ["step-2", "partial"]])
+def test_a_run_that_starts_from_a_link_leaves_the_linked_checkpoint_alone(names):
+    train(first := Path("first"), *NOISY, "--stop-after", 2)
+    before = snapshot(first)
+    shutil.copytree(first, OUT, ignore=shutil.ignore_patterns("step-2"))
+    for name in names:
+        (OUT / "checkpoints" / name).symlink_to(first.absolute() / "checkpoints/step-2")
+    train(OUT, "--resume")
+    assert snapshot(first) == before
+    assert sorted(os.listdir(OUT / "checkpoints")) == ["step-4", "step-6"]
+
+
 @pytest.mark.parametrize(
     ("step", "value", "message"),
     [
