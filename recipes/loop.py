@@ -85,11 +85,13 @@ class Loop:
             held.enter_context(bar)
             stop = 0
             while self.step < last and not stop:
-                bar.set_postfix(loss=f"{self._train(last)['loss']:.3f}", refresh=False)
-                bar.update()
+                record = self._train(last)
                 stop = self._signal_on_any_rank(caught)
                 if stop or self.step == last or _due(self.step, config.checkpoint_every):
                     self._save()
+                # Only after the save: Ctrl-C also ends a `| tee`, and writing to it then raises.
+                bar.set_postfix(loss=f"{record['loss']:.3f}", refresh=False)
+                bar.update()
         return stop
 
     def _train(self, last: int) -> Record:

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from filelock import FileLock
+from tqdm import tqdm
 
 from moe_kernels.recipes import checkpoint, corpus
 from moe_kernels.recipes.checkpoint import saved_steps
@@ -57,6 +58,21 @@ def test_a_signal_saves_and_leaves_even_if_it_comes_twice(number, whole, monkeyp
     assert len(train(OUT, *NOISY, status=128 + number)) == saved_steps(OUT)[-1] == 3
     assert signal.getsignal(number) is before
     assert column(train(OUT, "--resume")) == whole
+
+
+def test_ctrl_c_saves_although_it_also_ends_the_reader_of_the_output(monkeypatch):
+    """As in `moe-train ... 2>&1 | tee log`."""
+
+    def broken(*_):
+        raise BrokenPipeError
+
+    def interrupt(_):
+        monkeypatch.setattr(tqdm, "update", broken)
+        signal.raise_signal(signal.SIGINT)
+
+    after_step(monkeypatch, 2, interrupt)
+    command(MICRO, "--out", OUT)
+    assert saved_steps(OUT) == [2]
 
 
 def _killed_in_save(folder, call):
