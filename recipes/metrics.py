@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,9 @@ class MetricsLog:
     """Appends to the log in `folder`, after dropping the records past `step`: those steps will run again."""
 
     def __init__(self, folder: Path, step: int, tensorboard: bool) -> None:
-        self.path = folder / "metrics.jsonl"
-        self.file = self.path.open("a+b")
+        self.file = (folder / "metrics.jsonl").open("a+b")
         self.file.seek(0)
-        self.file.truncate(sum(len(line) for line in islice(self.file, step) if line.endswith(b"\n")))
+        self.file.truncate(_end_of_step(self.file, step))
         self.board = None
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
@@ -43,6 +42,17 @@ class MetricsLog:
         self.file.close()
         if self.board is not None:
             self.board.close()
+
+
+def _end_of_step(lines: Iterable[bytes], step: int) -> int:
+    """The offset after the last whole record up to `step`."""
+    end = offset = 0
+    for line in lines:
+        offset += len(line)
+        with suppress(ValueError):  # a kill may have torn the line
+            if line.endswith(b"\n") and json.loads(line)["step"] <= step:
+                end = offset
+    return end
 
 
 def read_metrics(folder: Path) -> Iterator[Record]:

@@ -115,6 +115,14 @@ def test_a_run_that_starts_from_a_link_leaves_the_linked_checkpoint_alone(names)
     assert sorted(os.listdir(OUT / "checkpoints")) == ["step-4", "step-6"]
 
 
+def test_a_log_that_begins_late_gets_no_step_twice():
+    train(OUT, *NOISY, "--stop-after", 2)
+    (OUT / "metrics.jsonl").unlink()
+    train(OUT, "--resume", "--stop-after", 3)
+    shutil.rmtree(OUT / "checkpoints/step-5")
+    assert column(train(OUT, "--resume"), "step") == [3, 4, 5, 6]
+
+
 @pytest.mark.parametrize(
     ("step", "value", "message"),
     [
