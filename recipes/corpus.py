@@ -103,12 +103,7 @@ def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         raise InputError(f"data: {path} is neither a file nor a folder")
     known = (*TEXT_SUFFIXES, *JSONL_SUFFIXES, *TOKEN_SUFFIXES)
-    visible = [
-        file
-        for file in sorted(path.rglob("*"), key=lambda file: (file.as_posix().lower(), file.as_posix()))
-        if (file.is_file() or file.is_symlink())
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    ]
+    visible = sorted(_visible(path), key=lambda file: (file.as_posix().lower(), file.as_posix()))
     skipped = [file for file in visible if file.suffix.lower() not in known]
     if len(skipped) == len(visible):
         raise InputError(f"data: {path} holds no file that ends in {', '.join(known)}")
@@ -117,6 +112,17 @@ def _files(path: Path) -> list[Path]:
             "skipping %d file(s) or link(s) without a known suffix, such as %s", len(skipped), skipped[0]
         )
     return [file for file in visible if file.suffix.lower() in known]
+
+
+def _visible(folder: Path) -> Iterator[Path]:
+    """The files and links under a folder, but for hidden ones and what runs have written there."""
+    for path in folder.iterdir():
+        if path.name.startswith("."):
+            continue
+        if path.is_symlink() or path.is_file():
+            yield path
+        elif path.is_dir() and not all((path / name).exists() for name in ("run.json", "metrics.jsonl")):
+            yield from _visible(path)
 
 
 def _token_shard(path: Path, dtype_name: str) -> Shard:

@@ -147,6 +147,12 @@ def test_a_bad_token_met_late_saves_before_it_stops(refusal, monkeypatch):
     assert saved_steps(OUT) == [len(records(OUT))]
 
 
+def test_a_run_inside_its_data_folder_resumes():
+    Path("a.txt").write_text("some words " * 50)
+    train(OUT, "--data", ".", "--stop-after", 1)
+    assert len(train(OUT, "--resume", "--stop-after", 1)) == 2
+
+
 def test_what_would_spoil_a_run_is_refused_and_changes_nothing(refusal):
     shutil.copy(MICRO, "mine.toml")
     Path("a.txt").write_text("some words " * 50)
