@@ -31,6 +31,10 @@ class Ranks:
             dist.all_reduce(values, group=self.group)
         return values
 
+    def all_agree(self, holds: bool) -> bool:
+        """Whether `holds` is true on every rank."""
+        return self.sum(torch.tensor(int(holds), device=self.device)).item() == self.size
+
     def on_first(self, work: Callable[[], Result]) -> Result:
         """Do `work` on rank 0 while the others wait. All get its result, or its complaint."""
         if self.group is None:

@@ -55,7 +55,7 @@ def run(request: Request, out: Path | None, *, resume: bool, stop_after: int | N
 
 
 def _prepare(request: Request, out: Path | None, resume: bool, held: ExitStack) -> Loop:
-    """Everything that can be refused is refused before the folder is touched."""
+    """The recipe and the data are checked before the folder is touched."""
     recipe = request.recipe
     sizes = measure(recipe)
     ranks = held.enter_context(join(on_cpu=recipe.train.device == "cpu"))
@@ -67,6 +67,8 @@ def _prepare(request: Request, out: Path | None, resume: bool, held: ExitStack) 
     if resume and out and (done := max(saved_steps(out), default=0)) > recipe.train.steps:
         raise InputError(f"train.steps must be at least the {done} that are done, got {recipe.train.steps}")
     folder = ranks.on_first(lambda: claim_folder(out, replace(request, data=fingerprint), resume, held))
+    if not ranks.all_agree((folder / "run.json").is_file()):  # or each disk would get a part of a checkpoint
+        raise InputError(f"not every rank sees {folder}: choose an --out on a file system that they share")
 
     trainer = Trainer(recipe, ranks)
     peak = recipe.log.peak_tflops * 1e12 or peak_flops(ranks.device, trainer.dtype)

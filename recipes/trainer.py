@@ -65,7 +65,7 @@ class Trainer:
         """Whether every weight and moment is."""
         tensors = [*self.model.parameters(), *(t for s in self.optimizer.state.values() for t in s.values())]
         local = (t.to_local() if hasattr(t, "to_local") else t for t in tensors)
-        return not self.ranks.sum(torch.stack([~t.isfinite().all() for t in local]).sum()).item()
+        return self.ranks.all_agree(bool(torch.stack([t.isfinite().all() for t in local]).all()))
 
     def sample(self, prompt: list[int], length: int, vocab_size: int) -> list[int]:
         """The prompt and `length` more tokens, drawn from the first `vocab_size`."""

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,18 @@ def test_one_ranks_signal_stops_all_and_they_resume_exactly(ranks, tmp_path):
     assert ranks(2, on_rank, out) == [2] * 2  # all ranks refuse to overwrite it
     assert ranks(2, on_rank, out, "--resume") == [0] * 2
     assert records(out) == records(whole)
+
+
+def on_own_disk(folder):
+    os.mkdir(own := folder / str(dist.get_rank()))
+    with chdir(own):
+        return on_rank("out")
+
+
+def test_ranks_that_do_not_share_the_folder_are_refused(ranks, tmp_path):
+    """Each would write its part of a checkpoint to its own disk, and no checkpoint would be whole."""
+    assert ranks(2, on_own_disk, tmp_path) == [2] * 2
+    assert saved_steps(tmp_path / "0/out") == []
 
 
 def test_torchrun_trains_tiny_as_one_process_does():
