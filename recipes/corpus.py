@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sysconfig
 import tempfile
 import zlib
@@ -108,18 +109,16 @@ def _files(path: Path) -> list[Path]:
     if len(skipped) == len(visible):
         raise InputError(f"data: {path} holds no file that ends in {', '.join(known)}")
     if skipped:
-        log.warning(
-            "skipping %d file(s) or link(s) without a known suffix, such as %s", len(skipped), skipped[0]
-        )
+        log.warning("skipping %d path(s) without a known suffix, such as %s", len(skipped), skipped[0])
     return [file for file in visible if file.suffix.lower() in known]
 
 
 def _visible(folder: Path) -> Iterator[Path]:
-    """The files and links under a folder, but for hidden ones and what runs have written there."""
+    """The files, links and closed folders under `folder`, but for hidden ones and what runs have written."""
     for path in folder.iterdir():
         if path.name.startswith("."):
             continue
-        if path.is_symlink() or path.is_file():
+        if path.is_symlink() or path.is_file() or not os.access(path, os.R_OK):  # such as lost+found
             yield path
         elif path.is_dir() and not all((path / name).exists() for name in ("run.json", "metrics.jsonl")):
             yield from _visible(path)
