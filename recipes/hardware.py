@@ -1,6 +1,7 @@
 """What a device can hold, and how fast it can be."""
 
 import os
+import re
 import time
 
 import torch
@@ -23,7 +24,7 @@ def memory_bytes(device: torch.device) -> float:
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """FLOPs a second: from the data sheet of a known card, and else the best of a few dense matmuls."""
-    known = [peak for name, peak in _PEAKS.items() if name in _name(device)]
+    known = [peak for name, peak in _PEAKS.items() if re.search(rf"{name}\b", _name(device))]
     if known and dtype == torch.bfloat16:
         return known[0] * 1e12
     size = 256 if device.type == "cpu" else 4096

@@ -10,6 +10,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from moe_kernels.backends import requested_backend
+from moe_kernels.recipes import hardware
 from moe_kernels.recipes.metrics import read_metrics
 from moe_kernels.recipes.optimizer import learning_rate
 from moe_kernels.recipes.ranks import Ranks
@@ -46,6 +47,14 @@ def test_records_hold_speed_and_load_and_tensorboard_gets_the_same(tmp_path, no_
     assert found[-1]["max_load"] == pytest.approx(load.max(1) / load.mean(1), abs=1e-3)
     board = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [event.value for event in board.Scalars("loss")] == pytest.approx(column(found))
+
+
+@pytest.mark.parametrize(
+    ("name", "listed"), [("NVIDIA A100-SXM4-80GB", True), ("NVIDIA RTX A1000 Laptop GPU", False)]
+)
+def test_only_a_listed_card_gets_the_data_sheets_peak(name, listed, monkeypatch):
+    monkeypatch.setattr(hardware, "_name", lambda device: name)
+    assert (hardware.peak_flops(torch.device("cpu"), torch.bfloat16) == 312e12) == listed
 
 
 def test_uneven_accumulation_gives_the_gradient_of_the_whole_batch(tmp_path, no_picture):
