@@ -83,11 +83,9 @@ def _leaves(table: dict, prefix: str = "") -> Iterator[tuple[str, object]]:
 
 
 def _absolute(settings: Settings, folder: Path) -> Settings:
-    if "data.paths" in settings:
-        paths = (folder / Path(path).expanduser() for path in settings["data.paths"])
-        settings["data.paths"] = tuple(
-            map(os.path.abspath, paths)
-        )  # a link keeps its name, and so its suffix
+    """Links are not resolved, so that each keeps its own suffix."""
+    if paths := settings.get("data.paths"):
+        settings["data.paths"] = tuple(os.path.abspath(folder / os.path.expanduser(path)) for path in paths)
     return settings
 
 

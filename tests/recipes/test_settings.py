@@ -39,6 +39,7 @@ def test_how_a_recipe_was_saved_changes_nothing(encoding, newline):
         ("model.head_size = 7", "must be even"),
         ("model.dense_layers = 2", "no block has experts"),
         ("moe.top_k = 9", "top_k must be at most num_experts, 8, got 9"),
+        ("data.paths = '~draft of it.txt'", "~draft of it.txt is neither a file nor a folder"),
         ("format = 2", "format 2 needs a newer moe_kernels"),
         ("\n[train", "line 2"),
     ],
