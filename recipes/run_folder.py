@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 _FIXED = ("model.", "moe.", "router.", "train.seed")  # what a resumed run cannot change
+_DATA_ORDER = {"train.batch_size", "train.seq_len", "data.held_out"}  # with the step, they select a batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +70,8 @@ def resumed_request(folder: Path, name: str | None, scale: str | None, options: 
         raise InputError(f"a resumed run cannot change {fixed[0]}; --resume --out {folder} is all it needs")
     for change in changes.values():
         log.warning("changing %s", change)
+    if changes.keys() & _DATA_ORDER:
+        log.warning("that moves the run's place in the data, so some of it will be repeated or skipped")
     return request
 
 

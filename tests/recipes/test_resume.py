@@ -153,6 +153,13 @@ def test_a_run_inside_its_data_folder_resumes():
     assert len(train(OUT, "--resume", "--stop-after", 1)) == 2
 
 
+@pytest.mark.parametrize(("key", "warned"), [("train.batch_size", True), ("train.accumulation", False)])
+def test_a_change_that_moves_the_place_in_the_data_is_warned_of(key, warned, capsys):
+    train(OUT, "--stop-after", 1)
+    train(OUT, "--resume", f"--{key}", 3, "--stop-after", 1)
+    assert ("repeated or skipped" in capsys.readouterr().out) == warned
+
+
 def test_what_would_spoil_a_run_is_refused_and_changes_nothing(refusal):
     shutil.copy(MICRO, "mine.toml")
     Path("a.txt").write_text("some words " * 50)
