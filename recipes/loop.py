@@ -1,14 +1,11 @@
 """The course of a run: steps, with their records and checkpoints, until the end or a request to stop."""
 
 import math
-import signal
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
@@ -17,28 +14,8 @@ from moe_kernels.recipes.batches import Batches
 from moe_kernels.recipes.config import Recipe
 from moe_kernels.recipes.errors import DivergedError, InputError
 from moe_kernels.recipes.metrics import MetricsLog, Record
+from moe_kernels.recipes.signals import caught_signals, signal_on_any_rank
 from moe_kernels.recipes.trainer import Trainer
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-
-@contextmanager
-def _caught_signals() -> Iterator[dict[int, float]]:
-    """Signal → when it first came. It is only noted, so that no step or save is torn.
-
-    A later Ctrl-C does interrupt, but not an immediate one: launchers often deliver the same signal twice.
-    """
-    caught: dict[int, float] = {}
-
-    def catch(number: int, _: object) -> None:
-        first = caught.setdefault(number, time.monotonic())
-        if number == signal.SIGINT and time.monotonic() > first + 1:
-            raise KeyboardInterrupt
-
-    with ExitStack() as handlers:
-        for number in _SIGNALS:
-            handlers.callback(signal.signal, number, signal.signal(number, catch))
-        yield caught
 
 
 def _due(step: int, every: int) -> bool:
@@ -75,7 +52,7 @@ class Loop:
         """Train until step `last` is saved. Returns the number of the signal that cut this short, or 0."""
         config, first_rank = self.recipe.train, self.trainer.ranks.rank == 0
         with ExitStack() as held:
-            caught = held.enter_context(_caught_signals())
+            caught = held.enter_context(caught_signals())
             if first_rank:
                 self.metrics = MetricsLog(self.folder, self.step, self.recipe.log.tensorboard)
                 held.enter_context(closing(self.metrics))
@@ -86,7 +63,7 @@ class Loop:
             stop = 0
             while self.step < last and not stop:
                 record = self._train(last)
-                stop = self._signal_on_any_rank(caught)
+                stop = signal_on_any_rank(caught, self.trainer.ranks)
                 if stop or self.step == last or _due(self.step, config.checkpoint_every):
                     self._save()
                 # Only after the save: Ctrl-C also ends a `| tee`, and writing to it then raises.
@@ -116,13 +93,6 @@ class Loop:
         if self.metrics:
             self.metrics.write(record)
         return record
-
-    def _signal_on_any_rank(self, caught: dict[int, float]) -> int:
-        ranks = self.trainer.ranks
-        counts = ranks.sum(torch.tensor([int(number in caught) for number in _SIGNALS], device=ranks.device))
-        return next(
-            (int(number) for number, count in zip(_SIGNALS, counts.tolist(), strict=True) if count), 0
-        )
 
     def _held_out_loss(self, batches: list[Tensor]) -> float:
         if not math.isfinite(loss := self.trainer.held_out_loss(batches)):
