@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from moe_kernels.backends.activation import Activation
 
-_NAMED = {  # name -> (function, gated)
+ACTIVATIONS = {  # name -> (function, gated)
     "swiglu": ("silu", True),
     "geglu": ("gelu", True),
     "geglu_tanh": ("gelu_tanh", True),
@@ -43,9 +43,9 @@ def resolve_activation(activation: str | ClampedSwiGLU, interleaved: bool = Fals
         return Activation("silu", True, interleaved, True, *clamp)
     if not isinstance(activation, str):
         raise TypeError(f"activation must be a name or a ClampedSwiGLU, got {type(activation).__name__}")
-    if activation not in _NAMED:
-        raise ValueError(f"activation must be one of {', '.join(_NAMED)}, got {activation!r}")
-    function, gated = _NAMED[activation]
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, got {activation!r}")
+    function, gated = ACTIVATIONS[activation]
     if interleaved and not gated:
         raise ValueError(f"interleaved needs a gated activation, got {activation!r}")
     return Activation(function, gated, interleaved)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from moe_kernels.activations import ACTIVATIONS
 from moe_kernels.backends import AUTOMATIC, NAMES
+from moe_kernels.modules.scores import SCORES
 from moe_kernels.recipes.errors import InputError, nearest_divisor
 
 
@@ -65,11 +67,7 @@ class MoEConfig:
     ffn_size: int = key(128, "the width of an expert", least=1)
     shared_ffn_size: int = key(0, "the width of the shared expert; 0 for none")
     bias: bool = key(False, "give the experts biases")
-    activation: str = key(
-        "swiglu",
-        "of every feed-forward network",
-        choices=("swiglu", "geglu", "geglu_tanh", "reglu", "silu", "gelu", "relu", "relu2", "clamped_swiglu"),
-    )
+    activation: str = key("swiglu", "of every feed-forward network", choices=(*ACTIVATIONS, "clamped_swiglu"))
     swiglu_limit: float = key(7.0, "where clamped_swiglu clamps", least=1e-6)
     swiglu_alpha: float = key(1.702, "the slope of clamped_swiglu's sigmoid")
     swiglu_up_offset: float = key(1.0, "what clamped_swiglu adds to the up projection", least=-math.inf)
@@ -79,9 +77,7 @@ class MoEConfig:
 class RouterConfig:
     """Arguments of `TopKRouter`, under the same names."""
 
-    score: str = key(
-        "softmax", "what turns logits into scores", choices=("softmax", "sigmoid", "sqrt_softplus")
-    )
+    score: str = key("softmax", "what turns logits into scores", choices=tuple(SCORES))
     normalize: bool = key(True, "make each token's weights sum to 1")
     scale: float = key(1.0, "a factor for all weights", least=1e-6)
     num_groups: int = key(1, "groups of experts", least=1)
