@@ -121,4 +121,6 @@ def _layer(shape: Shape) -> Work:
     gate_up, down, gate_up_bias, down_bias = layer.experts.tensors()
     biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias} if shape.bias else {}
     contenders: dict[str, Forward] = {OURS: partial(ours, False), LOW_MEMORY: partial(ours, True)}
-    return _work(shape, contenders, wrap, [x, *layer.parameters()])
+    # A token's only weight is always 1, so the router's gradient is then zero, or the peers' rounding noise.
+    trained = layer if shape.top_k > 1 else layer.experts
+    return _work(shape, contenders, wrap, [x, *trained.parameters()])

@@ -46,6 +46,10 @@ def test_biases_dtypes_and_inference_agree_with_the_reference(run, suite):
     assert all(result["rows"]["torch-eager"]["error"] < 2e-2 for result in results)
 
 
+def test_a_layer_with_one_expert_a_token_agrees_with_the_reference(run):
+    assert run("layer", "--shapes", f"{TINY},top_k=1")["results"][0]["rows"]["ours"]["error"] < 2e-2
+
+
 def test_a_saved_run_is_printed_and_drawn_again(run, tmp_path, capsys):
     assert run("experts", "--shapes", TINY, "--profile")["results"][0]["rows"]["ours"]["kernels"]
     printed, picture = capsys.readouterr().out, (tmp_path / "run.png").read_bytes()
