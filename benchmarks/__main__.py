@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +20,19 @@ from benchmarks.experts import LOW_MEMORY, expert_cases, layer_cases, sweep_case
 from benchmarks.measure import BOUND, OURS, Case, WrongResultError, measure
 from benchmarks.primitives import primitive_cases
 from benchmarks.shapes import CORE_SHAPES, FIELDS, SHAPES, parse_shape
+from benchmarks.timing import best_device
 from moe_kernels import use_backend
-from moe_kernels.backends import NAMES
+from moe_kernels.backends import NAMES, obstacle
 
-SUITES = {
-    "primitives": CORE_SHAPES,
-    "experts": SHAPES,
-    "layer": SHAPES,
-    "sweep": ["qwen3-30b"],
-}  # default shapes
+# suite -> its default shapes
+SUITES = {"primitives": CORE_SHAPES, "experts": SHAPES, "layer": SHAPES, "sweep": ["qwen3-30b"]}
 CONTENDERS = [OURS, LOW_MEMORY, "sonic", "torch-compiled", "torch-eager", BOUND]
+INSTALLED = [name for name in CONTENDERS if name != "sonic" or find_spec("sonicmoe")]
 CPU_DEFAULTS = {
     "shrink": 32,
     "rounds": 1,
     "seconds": 0.02,
-    "contenders": [n for n in CONTENDERS if n != "torch-compiled"],
+    "contenders": [name for name in INSTALLED if name != "torch-compiled"],
 }
 
 
@@ -48,24 +47,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--shapes", nargs="+", metavar="SHAPE", help=shapes)
     add("--only", nargs="+", default=[""], metavar="TEXT", help="run the cases whose name holds one of these")
     add("--list", action="store_true", help="print the cases' names and leave")
-    add(
-        "--contenders",
-        nargs="+",
-        choices=CONTENDERS,
-        default=CONTENDERS,
-        help="a CPU leaves out torch-compiled",
-    )
+    add("--contenders", nargs="+", choices=CONTENDERS, default=INSTALLED, help="a CPU omits torch-compiled")
     add("--backend", choices=NAMES, help="ours; by default the device's own")
     add("--rounds", type=int, default=3, help="turns that each contender gets (3; on a CPU 1)")
     add("--seconds", type=float, default=0.3, help="timed in a turn (0.3; on a CPU 0.02)")
     add("--shrink", type=int, default=1, help="divide the built-in sizes by this (1; on a CPU 32)")
-    add(
-        "--profile",
-        nargs="?",
-        const=OURS,
-        choices=CONTENDERS,
-        help="list each kernel of ours, or of this one",
-    )
+    add("--profile", nargs="?", const=OURS, choices=CONTENDERS, help="list our kernels, or this one's")
     add("--out", type=Path, help="the JSON file; the plot goes beside it (runs/benchmarks/SUITE.json)")
     add("--redraw", type=Path, metavar="JSON", help="print and plot a saved run, and measure nothing")
     if not torch.accelerator.is_available():
@@ -140,6 +127,8 @@ def main(argv: Sequence[str]) -> None:
             return print(*(f"{case.group} {case.label}" for case in cases), sep="\n")
         if path.suffix.lower() != ".json":
             raise ValueError(f"--out must name a .json file, got {path}")
+        if args.backend and (reason := obstacle(args.backend, best_device(), torch.bfloat16)):
+            raise ValueError(f"--backend {args.backend} cannot run on {best_device()}: {reason}")
         path.parent.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
         parser.error(str(error))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.measure import OURS, TOLERANCE, Case, Forward, Work
-from benchmarks.peers import Experts, float32_loop, installed_peers
+from benchmarks.peers import Experts, float32_loop, peers
 from benchmarks.shapes import Shape
 from benchmarks.timing import Run, best_device
 from moe_kernels import expert_ffn
@@ -72,7 +72,7 @@ def _work(
     for leaf in leaves:
         leaf.requires_grad_(shape.backward)
     return Work(
-        contenders={**ours, **installed_peers(wrap)},
+        contenders={**ours, **peers(wrap)},
         reference=wrap(float32_loop),
         tolerance=TOLERANCE[shape.torch_dtype],
         flops=shape.flops,

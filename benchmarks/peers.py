@@ -1,7 +1,6 @@
 """The experts' computation as others do it, and the float32 loop that everyone is checked against."""
 
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -109,11 +108,11 @@ def sonic_experts(
     )[0]
 
 
-def installed_peers(wrap: Callable[[Experts], Forward]) -> dict[str, Forward]:
+def peers(wrap: Callable[[Experts], Forward]) -> dict[str, Forward]:
     """The peers by name. `wrap` gives each its arguments, and whatever else it does is compiled with it."""
     torch.compiler.reset()  # or the shapes before this one would use up the recompile limit
-    peers = {
+    return {
         "torch-eager": wrap(torch_experts),
         "torch-compiled": torch.compile(wrap(torch_experts), dynamic=False),
+        "sonic": wrap(sonic_experts),
     }
-    return peers | ({"sonic": wrap(sonic_experts)} if find_spec("sonicmoe") else {})

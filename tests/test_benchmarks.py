@@ -1,6 +1,7 @@
 """The benchmark command: what it measures, what it refuses to time, and what it writes."""
 
 import json
+import sys
 import time
 
 import pytest
@@ -10,10 +11,11 @@ from benchmarks import experts
 from benchmarks.__main__ import main
 from benchmarks.measure import Work, measure, relative_error
 from benchmarks.shapes import SHAPES, Shape, parse_shape
-from benchmarks.timing import interleaved
+from benchmarks.timing import best_device, interleaved
 
 TINY = "tokens=32,hidden=16,ffn=8,experts=2,top_k=2"
 CONTENDERS = ["ours", "ours-low-memory", "torch-eager", "dense-bound"]
+ABSENT = "hopper" if best_device().type == "npu" else "ascend"
 
 
 @pytest.fixture
@@ -79,6 +81,12 @@ def test_a_peer_that_is_wrong_or_fails_is_not_timed():
     assert "the error is inf" in rows["wrong"]["failed"] and "IndexError" in rows["broken"]["failed"]
 
 
+def test_a_peer_that_is_asked_for_but_not_installed_is_named(monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(sys.modules, "sonicmoe", None)
+    main(["experts", "--shapes", TINY, "--contenders", "sonic", f"--out={tmp_path / 'run.json'}"])
+    assert "not timed: ModuleNotFoundError" in capsys.readouterr().out
+
+
 def test_the_error_is_a_relative_norm():
     want = torch.randn(37, 3)
     assert relative_error(1.25 * want, want) == pytest.approx(0.25)
@@ -106,6 +114,7 @@ def test_only_the_sizes_of_a_named_shape_shrink():
         ("--shapes tokens=3,hidden=4", "lacks ffn, experts, top_k"),
         ("--only nothing", "no case's name"),
         ("--rounds 0", "--rounds must be positive"),
+        (f"--backend {ABSENT}", f"--backend {ABSENT} cannot run on"),
         ("--out run.png", "must name a .json file"),
         ("--redraw missing.json", "No such file"),
         ("--redraw other.json", "not a run saved by this command"),
