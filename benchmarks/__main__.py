@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import math
 import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +17,7 @@ import torch
 from benchmarks import report
 from benchmarks.experts import LOW_MEMORY, expert_cases, layer_cases, sweep_cases
 from benchmarks.measure import BOUND, OURS, Case, WrongResultError, measure
+from benchmarks.options import require_positive
 from benchmarks.primitives import primitive_cases
 from benchmarks.shapes import CORE_SHAPES, FIELDS, SHAPES, parse_shape
 from benchmarks.timing import best_device
@@ -62,9 +62,6 @@ def make_parser() -> argparse.ArgumentParser:
 
 def select_cases(args: argparse.Namespace) -> list[Case]:
     """The cases that the command line asks for."""
-    for name in ("rounds", "seconds", "shrink"):
-        if not 0 < getattr(args, name) < math.inf:
-            raise ValueError(f"--{name} must be positive, got {getattr(args, name)}")
     makers: dict[str, Any] = {"experts": expert_cases, "layer": layer_cases, "sweep": sweep_cases}
     makers["primitives"] = partial(primitive_cases, shrink=args.shrink)
     cases = []
@@ -117,6 +114,7 @@ def main(argv: Sequence[str]) -> None:
     """Run the command."""
     parser = make_parser()
     args = parser.parse_args(argv)
+    require_positive(parser, args, "rounds", "seconds", "shrink")
     path = args.out or Path("runs", "benchmarks", f"{args.suite or 'all'}.json")
     try:
         if args.redraw:

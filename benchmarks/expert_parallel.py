@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
+from benchmarks.options import require_positive
 from benchmarks.shapes import SHAPES, Shape
 from benchmarks.timing import Run, best_device, sustained
 from moe_kernels import expert_ffn, unpermute
@@ -21,6 +22,10 @@ from moe_kernels.modules.selection import limit_to_groups
 
 NODE = 8  # devices that share the fast links
 TRANSFERS = 4  # tokens and results, and the gradients of both
+HEADING = (
+    "| layer | devices | degree | bytes a token | with a row a slot | experts, ms | packing, ms "
+    "| links, ms | with a row a slot | step, ms |\n" + "|---" * 10 + "|"
+)
 
 
 class Model(NamedTuple):
@@ -124,26 +129,18 @@ def one_rank(model: Model, seconds: float) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "--devices", type=int, nargs="+", default=[8, 64, 256], choices=[2**n for n in range(11)]
-    )
-    parser.add_argument(
-        "--node-gbs", type=float, default=360, help="GB/s that a device sends within its node"
-    )
-    parser.add_argument("--network-gbs", type=float, default=40, help="GB/s that it sends to other nodes")
-    parser.add_argument("--seconds", type=float, default=0.3, help="for each timing")
-    parser.add_argument("--shrink", type=int, default=1, help="divide tokens and widths by this")
+    add = parser.add_argument
+    add("--devices", type=int, nargs="+", default=[8, 64, 256], choices=[2**n for n in range(11)])
+    add("--node-gbs", type=float, default=360, help="GB/s that a device sends within its node")
+    add("--network-gbs", type=float, default=40, help="GB/s that it sends to other nodes")
+    add("--seconds", type=float, default=0.3, help="for each timing")
+    add("--shrink", type=int, default=1, help="divide tokens and widths by this")
     options = parser.parse_args(arguments)
-    for name in ("node_gbs", "network_gbs", "seconds", "shrink"):
-        if not getattr(options, name) > 0:
-            parser.error(f"--{name.replace('_', '-')} must be positive")
+    require_positive(parser, options, "node_gbs", "network_gbs", "seconds", "shrink")
 
     models = {name: m._replace(shape=m.shape.shrunk(options.shrink)) for name, m in MODELS.items()}
     torch.manual_seed(0)
-    print(
-        "| layer | devices | degree | bytes a token | with a row a slot | experts, ms | packing, ms ", end=""
-    )
-    print("| links, ms | with a row a slot | step, ms |\n" + "|---" * 10 + "|")
+    print(HEADING)
     for name, model in models.items():
         for devices in options.devices:
             estimate(name, model, devices, options)

@@ -1,11 +1,13 @@
 """What routing costs beside `expert_ffn`, and what token rounding gains: `python -m benchmarks.routing`."""
 
 import argparse
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from benchmarks.options import require_positive
 from benchmarks.shapes import Shape, parse_shape
 from benchmarks.timing import Run, best_device, interleaved
 from moe_kernels.modules import MoELayer, TopKRouter, aux_loss
@@ -52,19 +54,20 @@ def contenders(shape: Shape, routers: list[str]) -> dict[str, Run]:
                 ids, weights, *_ = router(x)
             inputs = [x, weights.requires_grad_(), *layer.experts.parameters()]
             runs[f"expert_ffn, {name}"] = partial(experts_step, layer, inputs, ids, grad)
-        runs[f"layer, {name}"] = partial(
-            layer_step, layer, [x, *layer.parameters()], [grad, x.new_ones((), dtype=torch.float32)]
-        )
+        grads = [grad, x.new_ones((), dtype=torch.float32)]
+        runs[f"layer, {name}"] = partial(layer_step, layer, [x, *layer.parameters()], grads)
     return runs
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", default=["qwen3-30b", "fine-grained"])
     parser.add_argument("--routers", nargs="+", choices=ROUTERS, default=list(ROUTERS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.3, help="timed in each turn")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
+    require_positive(parser, arguments, "rounds", "seconds")
     try:
         shapes = {text: parse_shape(text) for text in arguments.shapes}
     except ValueError as error:

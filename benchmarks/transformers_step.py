@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
+from benchmarks.options import require_positive
 from benchmarks.report import environment
 from benchmarks.timing import best_device, interleaved
 from moe_kernels.modules import hf
@@ -43,8 +44,7 @@ def parse(argv: Sequence[str], description: str | None, tokens: list[int]) -> ar
     add("--rounds", type=int, default=3, help="turns that each contender gets")
     add("--seconds", type=float, default=0.01 if tiny else 0.3, help="timed in a turn")
     args = parser.parse_args(argv)
-    if not all(value > 0 for value in (args.layers, args.rounds, args.seconds, *args.tokens)):
-        parser.error("--layers, --tokens, --rounds and --seconds must be positive")
+    require_positive(parser, args, "layers", "tokens", "rounds", "seconds")
     if any(count > SEQUENCE and count % SEQUENCE for count in args.tokens):
         parser.error(f"--tokens above {SEQUENCE} must be a multiple of it")
     versions = environment() | {"transformers": sys.modules["transformers"].__version__}

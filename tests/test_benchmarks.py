@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from benchmarks import experts
+from benchmarks import experts, routing
 from benchmarks.__main__ import main
 from benchmarks.measure import Work, measure, relative_error
 from benchmarks.shapes import SHAPES, Shape, parse_shape
@@ -126,3 +126,11 @@ def test_bad_arguments_are_named(arguments, message, tmp_path, monkeypatch, caps
     with pytest.raises(SystemExit):
         main(arguments.split())
     assert message in capsys.readouterr().err
+
+
+def test_the_routing_benchmark_times_every_router(capsys):
+    routing.main(["--shapes", f"{TINY},experts=16", "--rounds=1", "--seconds=1e-4"])
+    printed = capsys.readouterr().out
+    assert all(f"layer, {name}" in printed for name in routing.ROUTERS)
+    with pytest.raises(SystemExit):
+        routing.main(["--shapes", TINY, "--rounds=0"])
