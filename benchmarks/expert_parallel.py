@@ -97,9 +97,8 @@ def estimate(name: str, model: Model, devices: int, options: argparse.Namespace)
         float(max(sent[1:NODE].sum() / options.node_gbs, sent[NODE:].sum() / options.network_gbs)) / 1e6
         for sent in traffic
     )
-    experts, packing = (
-        milliseconds(work(model, degree), options.seconds) for work in (expert_work, packing_work)
-    )
+    experts = milliseconds(expert_work(model, degree), options.seconds)
+    packing = milliseconds(packing_work(model, degree), options.seconds)
     print(
         f"| {name} | {devices} | {degree} | {ours:,} | {per_slot:,} | {experts:.1f} | {packing:.1f} "
         f"| {links:.1f} | {links_per_slot:.1f} | {experts + packing + links:.1f} |",

@@ -32,9 +32,8 @@ def draw(record: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(11, 3.2 * len(groups) + 0.6), layout="constrained")
     figure.suptitle("{device}, torch {torch}".format(**record["environment"]))
     legend: dict[str, Any] = {}
-    for row, (group, results) in zip(
-        figure.subfigures(len(groups), squeeze=False)[:, 0], groups.items(), strict=True
-    ):
+    rows = figure.subfigures(len(groups), squeeze=False)[:, 0]
+    for row, (group, results) in zip(rows, groups.items(), strict=True):
         is_sweep = group.startswith("sweep")
         keys = ["ms" if is_sweep else "tflops" if _series(results, "tflops") else "ratio"]
         if any(peak >= 1 for peak in _series(results, "peak_mib").get(OURS, [])):
@@ -50,12 +49,10 @@ def draw(record: dict[str, Any], path: Path) -> None:
 
 def _series(results: list[Result], key: str) -> dict[str, list[float]]:
     """Each contender's figure in every case, or NaN where it has none."""
-    cases = [
-        ratios(r["rows"])
-        if key == "ratio"
-        else {name: row[key] for name, row in r["rows"].items() if key in row}
-        for r in results
-    ]
+    if key == "ratio":
+        cases = [ratios(result["rows"]) for result in results]
+    else:
+        cases = [{name: row.get(key, math.nan) for name, row in result["rows"].items()} for result in results]
     found = {name: [case.get(name, math.nan) for case in cases] for name in COLOURS}
     return {name: values for name, values in found.items() if not all(map(math.isnan, values))}
 

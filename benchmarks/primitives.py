@@ -16,6 +16,16 @@ from moe_kernels.backends import get_backend, requested_backend
 
 TORCH = "torch-eager"
 PLAN_EXPERTS, PLAN_TOP_K = 128, 8
+CAT_WIDTH = 2048
+CATS = [  # layout, inputs, rows in each
+    ("contiguous", 8, 16384),
+    ("contiguous", 64, 2048),
+    ("contiguous", 512, 256),
+    ("sliced", 8, 16384),
+    ("transposed", 8, 16384),
+    ("expanded", 8, 16384),
+    ("sliced", 512, 256),
+]
 
 
 def primitive_cases(shapes: dict[str, Shape], shrink: int) -> Iterator[Case]:
@@ -36,18 +46,9 @@ def primitive_cases(shapes: dict[str, Shape], shrink: int) -> Iterator[Case]:
     for name, size in itertools.product(("int32", "int64"), lengths):
         keys = partial(_sort, size, getattr(torch, name), key_bits=8)
         yield Case("sort-8-bits", f"{name} {list(size)}", keys)
-    for layout, count, rows in [
-        ("contiguous", 8, 16384),
-        ("contiguous", 64, 2048),
-        ("contiguous", 512, 256),
-        ("sliced", 8, 16384),
-        ("transposed", 8, 16384),
-        ("expanded", 8, 16384),
-        ("sliced", 512, 256),
-    ]:
-        yield Case(
-            "cat", f"{count} {layout} [{small(rows)}, 2048]", partial(_cat, layout, count, small(rows))
-        )
+    for layout, count, rows in CATS:
+        label = f"{count} {layout} [{small(rows)}, {CAT_WIDTH}]"
+        yield Case("cat", label, partial(_cat, layout, count, small(rows), CAT_WIDTH))
     for group, make in {"slice-m": _slice_m, "slice-k": _slice_k}.items():
         yield from (Case(group, name, partial(make, shape), shape) for name, shape in shapes.items())
 
@@ -82,7 +83,7 @@ def _sort(size: tuple[int, ...], dtype: torch.dtype, key_bits: int | None = None
     return _exact(partial(radix_sort, keys, key_bits=key_bits), partial(torch.sort, keys, stable=True))
 
 
-def _cat(layout: str, count: int, rows: int, width: int = 2048) -> Work:
+def _cat(layout: str, count: int, rows: int, width: int) -> Work:
     new = partial(torch.randn, dtype=torch.bfloat16, device=best_device())
     layouts: dict[str, Callable[[], Tensor]] = {
         "contiguous": lambda: new(rows, width),

@@ -102,9 +102,8 @@ def _parse_setting(text: str) -> tuple[str, Any]:
     key, _, value = text.partition("=")
     if key not in FIELDS:
         raise ValueError(f"a shape's keys are {', '.join(FIELDS)}, got {key!r}")
+    kind = FIELDS[key]
     try:
-        return key, {"true": True, "false": False}[value.lower()] if FIELDS[key] is bool else FIELDS[key](
-            value
-        )
+        return key, {"true": True, "false": False}[value.lower()] if kind is bool else kind(value)
     except (KeyError, ValueError):
-        raise ValueError(f"{key} must be of type {FIELDS[key].__name__}, got {value!r}") from None
+        raise ValueError(f"{key} must be of type {kind.__name__}, got {value!r}") from None

@@ -30,9 +30,8 @@ def _devices() -> dict[torch.device, str]:
     devices = {torch.device("cpu"): platform.machine()}
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         name = getattr(torch.get_device_module(accelerator), "get_device_name", lambda _: accelerator.type)
-        devices |= {
-            torch.device(accelerator.type, i): name(i) for i in range(torch.accelerator.device_count())
-        }
+        for index in range(torch.accelerator.device_count()):
+            devices[torch.device(accelerator.type, index)] = name(index)
     return devices
 
 

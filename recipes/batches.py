@@ -28,9 +28,7 @@ class Batches:
     def _window(self, position: int) -> int:
         """Position → window. A stride coprime to the count permutes them without a table that would grow."""
         epoch, position = divmod(position, self.windows)
-        stride, shift = map(
-            int, np.random.SeedSequence([self.config.seed, epoch]).generate_state(2, "uint64")
-        )
+        stride, shift = np.random.SeedSequence([self.config.seed, epoch]).generate_state(2, "uint64").tolist()
         stride = self.windows // 4 + stride % (self.windows // 2 + 1)  # far enough to part neighbours
         while math.gcd(stride, self.windows) != 1:
             stride += 1

@@ -29,10 +29,7 @@ _SHORT = {
 }
 _FLAGS: dict[str, dict] = {
     "--list": {"action": "store_true", "help": "list the shipped recipes"},
-    "--dry-run": {
-        "action": "store_true",
-        "help": "print the settings, parameters, FLOPs and memory, and leave",
-    },
+    "--dry-run": {"action": "store_true", "help": "only print the settings, parameters, FLOPs and memory"},
     "--scale": {"choices": SCALES, "help": "shrink the recipe to fit one GPU, or a CPU"},
     "--out": {"type": Path, "metavar": "DIR", "help": "the run's folder; by default a new one under runs/"},
     "--stop-after": {"type": int, "metavar": "N", "help": "save and leave after N more steps"},

@@ -41,31 +41,23 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
 
 
-def _feed_forward(recipe: Recipe, has_experts: bool) -> nn.Module:
-    hidden, moe = recipe.model.hidden_size, recipe.moe
-    clamped = ClampedSwiGLU(limit=moe.swiglu_limit, alpha=moe.swiglu_alpha, up_offset=moe.swiglu_up_offset)
-    common: dict = {
-        "activation": clamped if moe.activation == "clamped_swiglu" else moe.activation,
-        "bias": moe.bias,
-    }
-    if not has_experts:
-        return SharedExpert(
-            hidden, recipe.model.dense_ffn_size, gate=False, device=None, dtype=None, **common
-        )
+def _router(recipe: Recipe) -> TopKRouter:
     options: dict = asdict(recipe.router) | {"capacity_factor": recipe.router.capacity_factor or None}
     try:
-        router = TopKRouter(hidden, moe.num_experts, moe.top_k, **options)
+        return TopKRouter(recipe.model.hidden_size, recipe.moe.num_experts, recipe.moe.top_k, **options)
     except ValueError as error:
         raise InputError(f"in [moe] and [router], {error}") from None
-    return MoELayer(
-        hidden,
-        moe.ffn_size,
-        moe.num_experts,
-        moe.top_k,
-        shared_ffn_size=moe.shared_ffn_size,
-        router=router,
-        **common,
-    )
+
+
+def _feed_forward(recipe: Recipe, has_experts: bool) -> nn.Module:
+    hidden, dense_size, moe = recipe.model.hidden_size, recipe.model.dense_ffn_size, recipe.moe
+    clamped = ClampedSwiGLU(limit=moe.swiglu_limit, alpha=moe.swiglu_alpha, up_offset=moe.swiglu_up_offset)
+    activation = clamped if moe.activation == "clamped_swiglu" else moe.activation
+    common: dict = {"activation": activation, "bias": moe.bias}
+    if not has_experts:
+        return SharedExpert(hidden, dense_size, gate=False, device=None, dtype=None, **common)
+    sizes = hidden, moe.ffn_size, moe.num_experts, moe.top_k
+    return MoELayer(*sizes, shared_ffn_size=moe.shared_ffn_size, router=_router(recipe), **common)
 
 
 class Block(nn.Module):

@@ -22,7 +22,7 @@ def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Loop:
     """A run in `folder`.
 
@@ -79,10 +79,9 @@ class Loop:
             self._save()
             raise
         record = self.trainer.step(self.step + 1, batch)
-        if not_finite := [
-            name for name in ("loss", "aux_loss", "grad_norm") if not math.isfinite(record[name])
-        ]:
-            raise self._diverged(f"{not_finite[0]} is not finite at step {self.step + 1}")
+        for name in ("loss", "aux_loss", "grad_norm"):
+            if not math.isfinite(record[name]):
+                raise self._diverged(f"{name} is not finite at step {self.step + 1}")
         self.step += 1
         record["tokens_per_second"] = batch[:, 1:].numel() / (time.perf_counter() - start)
         record["mfu"] = record["tokens_per_second"] * self.flop_use

@@ -15,14 +15,9 @@ def build_optimizer(model: nn.Module, config: TrainConfig) -> AdamW:
     for name, parameter in model.named_parameters():
         decays = parameter.dim() > 1 and not name.endswith("bias")
         groups[decays, getattr(parameter, "device_mesh", None)].append(parameter)
-    return AdamW(
-        [
-            {"params": group, "weight_decay": config.weight_decay * decays}
-            for (decays, _), group in groups.items()
-        ],
-        betas=(config.beta1, config.beta2),
-        fused=True,
-    )
+    decay = config.weight_decay
+    options = [{"params": group, "weight_decay": decay * decays} for (decays, _), group in groups.items()]
+    return AdamW(options, betas=(config.beta1, config.beta2), fused=True)
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:

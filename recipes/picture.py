@@ -29,9 +29,8 @@ def draw(folder: Path) -> None:
         load = np.array(loaded["expert_load"], dtype=float)
         load /= load.mean(axis=1, keepdims=True).clip(min=1e-9)
         colours = TwoSlopeNorm(vmin=0, vcenter=1, vmax=max(load.max(), 2))
-        figure.colorbar(
-            grid.imshow(load, aspect="auto", cmap="coolwarm", norm=colours), label="÷ an even share"
-        )
+        image = grid.imshow(load, aspect="auto", cmap="coolwarm", norm=colours)
+        figure.colorbar(image, label="÷ an even share")
         grid.set(title=f"Expert load at step {loaded['step']}", xlabel="expert", ylabel="MoE layer")
     for axis in (curves.xaxis, grid.xaxis, grid.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -20,9 +20,8 @@ def check_run(recipe: Recipe, sizes: Sizes, ranks: Ranks) -> None:
             f"train.batch_size must be at least {parts}, one sequence for each of train.accumulation = "
             f"{train.accumulation} micro-batches on {ranks.size} rank(s), got {train.batch_size}"
         )
-    if train.backend != AUTOMATIC and (
-        reason := obstacle(train.backend, device, matmul_dtype(train, device))
-    ):
+    dtype = matmul_dtype(train, device)
+    if train.backend != AUTOMATIC and (reason := obstacle(train.backend, device, dtype)):
         raise InputError(f"train.backend = {train.backend!r} cannot run on {device}: {reason}")
     if recipe.log.tensorboard and find_spec("tensorboard") is None:
         raise InputError("log.tensorboard needs an extra: pip install 'moe-training-kernels[tensorboard]'")

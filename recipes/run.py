@@ -12,7 +12,7 @@ from moe_kernels import use_backend
 from moe_kernels.backends import AUTOMATIC, default_backend
 from moe_kernels.recipes.batches import split
 from moe_kernels.recipes.checkpoint import saved_steps
-from moe_kernels.recipes.corpus import BYTE_VALUES, Corpus, open_corpus
+from moe_kernels.recipes.corpus import BYTE_VALUES, open_corpus
 from moe_kernels.recipes.errors import InputError
 from moe_kernels.recipes.hardware import peak_flops
 from moe_kernels.recipes.loop import Loop
@@ -50,7 +50,7 @@ def run(request: Request, out: Path | None, *, resume: bool, stop_after: int | N
             log.info(f"saved step {loop.step} of {config.steps}; go on with --resume --out {loop.folder}")
         elif not caught:
             ranks.on_first(lambda: _print_losses(loop.folder))
-            _print_sample(loop, loop.batches.corpus)
+            _print_sample(loop)
     return caught
 
 
@@ -73,13 +73,8 @@ def _prepare(request: Request, out: Path | None, resume: bool, held: ExitStack) 
     trainer = Trainer(recipe, ranks)
     peak = recipe.log.peak_tflops * 1e12 or peak_flops(ranks.device, trainer.dtype)
     log.info(f"{sizes.total:,} parameters, {sizes.active:,} active; {len(corpus):,} tokens of data")
-    log.info(
-        f"{ranks.size} x {ranks.device.type} in {trainer.dtype}, with a peak of {peak / 1e12:.3g} TFLOP/s"
-    )
-    use = sizes.flops / (peak * ranks.size)
-    loop = Loop(
-        recipe=recipe, folder=folder, trainer=trainer, batches=batches, held_out=held_out, flop_use=use
-    )
+    log.info(f"{ranks.size} x {ranks.device.type} in {trainer.dtype}, at most {peak / 1e12:.3g} TFLOP/s each")
+    loop = Loop(recipe, folder, trainer, batches, held_out, flop_use=sizes.flops / (peak * ranks.size))
     if steps := saved_steps(folder):
         loop.restore(steps[-1])
     return loop
@@ -107,7 +102,8 @@ def _print_losses(folder: Path) -> None:
         log.info(f"loss {first['loss']:.3f} -> {last['loss']:.3f}{held_out}; see {folder / 'training.png'}")
 
 
-def _print_sample(loop: Loop, corpus: Corpus) -> None:
+def _print_sample(loop: Loop) -> None:
+    corpus = loop.batches.corpus
     if length := loop.recipe.log.sample_length:
         prompt = loop.held_out[0][0, :_PROMPT_LENGTH].tolist()
         tokens = loop.trainer.sample(prompt, length, BYTE_VALUES if corpus.is_text else corpus.vocab_size)

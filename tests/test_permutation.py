@@ -54,9 +54,8 @@ def test_unpermute_ignores_the_rows_and_weights_of_no_expert(backend, device):
 
 
 def test_sums_are_float32(backend, device):
-    rows, plan = permute(
-        torch.ones(1, 8, dtype=torch.bfloat16, device=device), torch.zeros(1, 5, device=device).int(), 1
-    )
+    x, ids = torch.ones(1, 8, dtype=torch.bfloat16, device=device), torch.zeros(1, 5, device=device).int()
+    rows, plan = permute(x, ids, 1)
     weights = torch.tensor([[256.0, 1, 1, 1, 1]], device=device)  # in bfloat16, 256 + 1 is 256
     assert unpermute(rows, plan, weights).tolist() == [[260] * 8]
 

@@ -62,11 +62,8 @@ def test_a_run_moves_from_four_ranks_to_two_to_one(ranks, tmp_path):
 
 
 def test_one_ranks_signal_stops_all_and_they_resume_exactly(ranks, tmp_path):
-    whole, out, noisy = (
-        tmp_path / "whole",
-        tmp_path / "out",
-        ("--router.jitter", 0.1, "--train.accumulation", 2),
-    )
+    whole, out = tmp_path / "whole", tmp_path / "out"
+    noisy = "--router.jitter", 0.1, "--train.accumulation", 2
     assert ranks(2, on_rank, whole, *noisy) == [0] * 2
     assert ranks(2, on_rank, out, *noisy, terminated_at=2) == [128 + signal.SIGTERM] * 2
     assert saved_steps(out) == [2]

@@ -80,11 +80,8 @@ def test_options_beat_the_scale_which_beats_the_file(capsys):
     words = "--scale cpu --steps 1e3 --router.normalize false --train.compile --model.layers=3 --dry-run"
     assert command("mixtral-8x7b", *words.split()) == 0
     shown = tomllib.loads(capsys.readouterr().out)
-    assert (shown["train"]["steps"], shown["train"]["compile"], shown["router"]["normalize"]) == (
-        1000,
-        True,
-        False,
-    )
+    assert (shown["train"]["steps"], shown["train"]["compile"]) == (1000, True)
+    assert shown["router"]["normalize"] is False
     assert (shown["model"]["layers"], shown["model"]["hidden_size"], shown["moe"]["ffn_size"]) == (3, 64, 224)
 
 

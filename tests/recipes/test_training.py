@@ -88,9 +88,8 @@ def test_bfloat16_follows_the_float32_curve(tmp_path, no_picture):
 
 
 def test_compiled_blocks_follow_the_plain_curve(tmp_path, no_picture, monkeypatch, device):
-    counter = CompileCounterWithBackend(
-        "aot_eager" if device.type == "cpu" else "inductor"
-    )  # C++ is slow to build
+    compiler = "aot_eager" if device.type == "cpu" else "inductor"  # C++ is slow to build
+    counter = CompileCounterWithBackend(compiler)
     monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(torch.nn.Module.compile, backend=counter))
     compiled = column(train(tmp_path / "compiled", "--train.compile"))
     assert compiled == pytest.approx(column(train(tmp_path / "plain")), rel=1e-4)
