@@ -156,9 +156,8 @@ def _copy(axes: Sequence[_Axis], types: tuple, inputs: list[tuple], device: torc
     vector = gcd(vector, gcd(*sources) // source_bytes, gcd(*targets) // target_bytes)
     for a, size in enumerate(sizes):
         run = size * gcd(*lengths) if a == joined else size
-        vector = gcd(
-            vector, run if a == dense else gcd(*strides[a]), run if a == out_dense else out_strides[a]
-        )
+        vector = gcd(vector, run if a == dense else gcd(*strides[a]))
+        vector = gcd(vector, run if a == out_dense else out_strides[a])
 
     steps = [width, height, *[1] * len(axes)]
     layers = prod(cdiv(size, steps[a]) for a, size in enumerate(sizes) if a != joined)

@@ -84,13 +84,12 @@ def plan(expert_ids: Tensor, num_experts: int) -> Plan:
     slots, device = expert_ids.numel(), expert_ids.device
     tiles, bins = cdiv(slots, 1 << _LOG_TILE), 1 << max(MIN_BITS, num_experts.bit_length())
     order = expert_ids.new_empty(slots, dtype=torch.int32)
-    result = Plan(
-        order, order.new_empty(slots), order.new_empty(*expert_ids.shape), order.new_empty(num_experts)
-    )
+    new = order.new_empty
+    result = Plan(order, new(slots), new(*expert_ids.shape), new(num_experts))
     if slots == 0:
         result.group_ends.zero_()
         return result
-    table = order.new_empty(bins * tiles)
+    table = new(bins * tiles)
     arguments = expert_ids, slots, expert_ids.shape[1], *expert_ids.stride(), num_experts, table
     variant = expert_ids.dtype, bins
     _count(device, tiles, variant, *arguments, bins, _LOG_TILE)

@@ -75,12 +75,12 @@ def scan_table(table: Tensor, first_line: int, rows: int, tiles: int, bins: int,
 
     Each program sums a small table for itself. That grows as the square of the tiles, but saves a launch.
     """
-    if tiles <= (4 if INTERPRETED else 256 if rows * bins * passes <= 512 else 64):
+    most_unscanned = 4 if INTERPRETED else 256 if rows * bins * passes <= 512 else 64
+    if tiles <= most_unscanned:
         _compile_scan(table.device)
         return 0
-    _scan(
-        table.device, rows * bins // _SCAN_BINS, None, table, first_line, tiles, bins, _SCAN_TILES, _SCAN_BINS
-    )
+    programs = rows * bins // _SCAN_BINS
+    _scan(table.device, programs, None, table, first_line, tiles, bins, _SCAN_TILES, _SCAN_BINS)
     return 1
 
 

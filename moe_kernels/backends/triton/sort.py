@@ -153,8 +153,9 @@ _place = Launcher(sort_place_kernel, num_warps=WARPS, maxnreg=80)  # three progr
 _place_ahead = Launcher(sort_place_kernel, num_warps=WARPS, maxnreg=128)
 
 
-def _sort_long(keys: Tensor, rows: int, order: tuple[int, ...], values: Tensor, indices: Tensor) -> None:
-    device, (length, key_bits) = keys.device, order[:2]
+def _sort_long(keys: Tensor, rows: int, settings: tuple[int, ...], values: Tensor, indices: Tensor) -> None:
+    """`settings` are the kernels' `length`, `key_bits`, `signed` and `descending`."""
+    device, (length, key_bits) = keys.device, settings[:2]
     bits = max(key_bits, MIN_BITS) if key_bits <= MAX_BITS else 8
     passes, tiles = cdiv(key_bits, bits) or 1, cdiv(length, 1 << _LOG_TILE)
     programs = rows * tiles
@@ -166,7 +167,7 @@ def _sort_long(keys: Tensor, rows: int, order: tuple[int, ...], values: Tensor, 
         buffers.append((torch.empty_like(keys), indices.new_empty(cdiv(rows * length, 2))))
     place = _place_ahead if ahead else _place
     for done in range(passes):
-        arguments, target = (keys, *order, done * bits, table), buffers[(passes - 1 - done) % 2]
+        arguments, target = (keys, *settings, done * bits, table), buffers[(passes - 1 - done) % 2]
         if done == 0 or not ahead:
             _count(device, programs, variant, *arguments, *constants)
         scanned = scan_table(table, done * programs if ahead else 0, rows, tiles, 1 << bits, passes)
@@ -183,14 +184,13 @@ def sort(keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, 
     keys, (rows, length) = keys.contiguous(), keys.shape
     values, indices = keys.new_empty(rows, length), keys.new_empty(rows, length, dtype=torch.int64)
     signed = key_bits is None and dtype.is_signed
-    order = length, 8 * dtype.itemsize if key_bits is None else key_bits, int(signed), int(descending)
+    settings = length, 8 * dtype.itemsize if key_bits is None else key_bits, int(signed), int(descending)
     if rows and length > 1 << _LOG_TILE:
-        _sort_long(keys, rows, order, values, indices)
+        _sort_long(keys, rows, settings, values, indices)
     elif rows and length:
         log_run = (length - 1).bit_length()
         log_tile = max(log_run, _LOG_SHORT_TILE)
         programs = cdiv(rows, 1 << log_tile - log_run)
-        _short(
-            keys.device, programs, (dtype, log_run), keys, *order, rows, values, indices, log_run, log_tile
-        )
+        variant = dtype, log_run
+        _short(keys.device, programs, variant, keys, *settings, rows, values, indices, log_run, log_tile)
     return values, indices
