@@ -98,7 +98,7 @@ def _pre_boxes(place: gl.tuple, column: gl.tensor, width: gl.tensor, ACT: gl.con
     _, row, end, _ = place
     end = gl.where(column < width, end, row)  # past the gate columns come the up columns, not an edge
     first = ragged_at(row, end, 2 * column if ACT.interleaved else column)
-    return (first, ragged_at(row, end, width + column)) if ACT.paired else (first,)
+    return (first, ragged_at(row, end, width + column)) if ACT.gated and not ACT.interleaved else (first,)
 
 
 @gluon.jit
@@ -174,9 +174,12 @@ def _through_activation(
         d.to(gl.float32), gate, linear, state[0][:, None], ACT
     )
     _half(buffers[1], SIDE).store(scaled.to(d.dtype))
-    first.store((interleave(d_gate, d_linear) if ACT.interleaved else d_gate).to(d.dtype))
-    if ACT.paired:
-        second.store(d_linear.to(d.dtype))
+    if ACT.interleaved:
+        first.store(interleave(d_gate, d_linear).to(d.dtype))
+    else:
+        first.store(d_gate.to(d.dtype))
+        if ACT.gated:
+            second.store(d_linear.to(d.dtype))
     return state[0], state[1] + gl.sum(terms, 1)
 
 
