@@ -199,7 +199,7 @@ def test_a_retained_graph_gives_the_same_gradients_again(backend, device):
 
 @pytest.mark.parametrize("ids", ["spread", "one expert", "few routed"])
 def test_low_memory_equals_the_loop(backend, device, ids):
-    case = make_case(device, HALF, tokens=7, top_k=1, experts=2, bias=ids == "spread", low_memory=True)
+    case = make_case(device, HALF, tokens=27, top_k=1, experts=2, bias=ids == "spread", low_memory=True)
     if ids != "spread":
         case["expert_ids"].fill_(1)
     if ids == "few routed":

@@ -141,19 +141,18 @@ def test_nothing_waits_for_the_device(kernels, device, low_memory):
     assert same_bits(replayed, run_step(case, d_out))
 
 
-def test_new_token_counts_compile_nothing(kernels, device, monkeypatch):
-    import triton
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_new_token_counts_compile_nothing(kernels, device, monkeypatch, low_memory):
+    from triton import knobs
 
     def step(tokens):
-        case = make_case(device, BF16, **MIDDLING | {"tokens": tokens})
+        case = make_case(device, BF16, **MIDDLING | {"tokens": tokens}, low_memory=low_memory)
         run_step(case, torch.ones_like(case["x"]))
 
     for tokens in (16, 3001, 50_000):
         step(tokens)
     compiled = []
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_post_compile_hook", lambda **hook: compiled.append(hook["repr"])
-    )
+    monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **hook: compiled.append(hook["repr"]))
     for tokens in (1, 2, 4096, *torch.randint(1, 20_000, (47,)).tolist()):
         step(tokens)
     assert not compiled

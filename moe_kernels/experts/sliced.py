@@ -14,7 +14,8 @@ FORWARD_SLICES, BACKWARD_SLICES = 3, 13
 
 
 def _size(plan: Plan, slices: int) -> int:
-    return max(-(-len(plan.order) // slices), 1)
+    """Rows in a slice. A multiple of 8 keeps every slice aligned, where others would compile anew."""
+    return 8 * max(-(-len(plan.order) // (8 * slices)), 1)
 
 
 def _steps(
@@ -24,11 +25,12 @@ def _steps(
     orders, tokens = plan.order.split(size), plan.tokens.split(size)
     number = torch.arange(len(orders), dtype=torch.int32, device=plan.order.device)[:, None]
     first = number * size
-    group_starts = torch.nn.functional.pad(plan.group_ends[:-1], (1, 0))
+    experts = len(plan.group_ends)
+    group_starts = torch.nn.functional.pad(plan.group_ends[:-1], (1, -experts % 16))  # aligns `add`'s rows
     # The slice in which an expert's rows start writes its gradients; later ones add to them.
     add = number != (group_starts // size).clamp(max=len(orders) - 1)
     plans = map(Plan, orders, tokens, plan.inverse - first[:, :, None], plan.group_ends - first)
-    for part, adding in zip(plans, add, strict=True):
+    for part, adding in zip(plans, add[:, :experts], strict=True):
         yield Step(kernels, inputs, activation, part, total, adding)
 
 

@@ -21,7 +21,7 @@ from moe_kernels.backends.hopper.ring import COLUMNS, DEPTH, block, receive, rel
 
 @gluon.jit
 def _multiply(
-    ring: gl.tuple, turns: gl.tuple, total: gl.tensor, HALF: gl.constexpr, FORM: gl.constexpr
+    ring: gl.tuple, turns: gl.tuple, sums: gl.tensor, HALF: gl.constexpr, FORM: gl.constexpr
 ) -> gl.tensor:
     """Start some steps; the last stays in flight. `turns` are the tile's first turn, and their range."""
     a_stages, b_stages, full, _ = ring
@@ -38,10 +38,10 @@ def _multiply(
         mbarrier.wait(full.index(stage), lap)
         if FORM.gather:  # threads wrote the rows, and the tensor cores read through another proxy
             fence_async_shared()
-        total = warpgroup_mma(a, b, total, use_acc=turn > first, is_async=True)
-        total = warpgroup_mma_init(warpgroup_mma_wait(1, deps=[total]))
+        sums = warpgroup_mma(a, b, sums, use_acc=turn > first, is_async=True)
+        sums = warpgroup_mma_init(warpgroup_mma_wait(1, deps=[sums]))
         release(ring, turn - 1, turn > first)
-    return total
+    return sums
 
 
 @gluon.jit
@@ -66,22 +66,22 @@ def consume(
     while steps > 0:  # one round more than there are tiles, for the last epilogue
         steps, group, row, end, column = coming
         first, new_place = turn, (group, row + 64 * HALF, end, column)
-        total = warpgroup_mma_init(product)
+        sums = warpgroup_mma_init(product)
         # The consumers take their pieces at different steps, so that one of them is always multiplying.
         gap = 64 * steps // (2 * FORM.pieces * (PHASES + PAUSE) + 1)  # in 64ths of a step
         clock = 63 + gap * (1 + HALF)
         for i in range(gl.where(place[1] < place[2], FORM.pieces, 0)):
             for phase in gl.static_range(PHASES):
                 until = first + (clock >> 6)
-                total = _multiply(ring, (first, turn, until), total, HALF, FORM)
+                sums = _multiply(ring, (first, turn, until), sums, HALF, FORM)
                 held, state = PIECE(held, i, phase, place, state, sink, FORM)
                 turn, clock = until, clock + 2 * gap * (1 + PAUSE if phase == 0 else 1)
-        total = _multiply(ring, (first, turn, first + steps), total, HALF, FORM)
+        sums = _multiply(ring, (first, turn, first + steps), sums, HALF, FORM)
         turn = first + steps
         number += 1
         if steps > 0:  # while the last step runs
             coming = receive(mailbox, number)
-        product = warpgroup_mma_wait(0, deps=[total])
+        product = warpgroup_mma_wait(0, deps=[sums])
         release(ring, turn - 1, steps > 0)
         result, state = BEGIN(product, (place, new_place), state, sink, FORM)
         held, place = hold(result, dtype, FORM), new_place

@@ -34,9 +34,9 @@ def add_bias(
     if len(sink[3]) > 0:
         group, _, _, column = places[1]
         bias, groups = sink[3]
-        width = sink[2] // 8 * 8  # tells the compiler that pairs of columns load together
+        column, width = column // 8 * 8, sink[2] // 8 * 8  # tells the compiler that pairs load together
         lane = gl.arange(0, COLUMNS, gl.SliceLayout(0, product_layout(COLUMNS)))
-        columns = gl.multiple_of(column, 8) + lane
+        columns = column + lane
         if FORM.paired:
             columns += lane // (COLUMNS // 2) * (width // 2 - COLUMNS // 2)
         row = gl.load(bias + group.to(gl.int64) * width + columns, (columns < width) & (group < groups), 0.0)

@@ -20,7 +20,7 @@ _BY_STEP = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
 def tile_starts(source: gl.tuple, row: gl.tensor, end: gl.tensor) -> gl.tensor:
     """The starts of the rows of a slice-M tile."""
     rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, _COPY))
-    return gl.load(source[1] + rows, rows < end, -1) * source[2]
+    return starts_of(source, gl.load(source[1] + rows, rows < end, -1))
 
 
 @gluon.jit
@@ -29,6 +29,12 @@ def leg_tokens(source: gl.tuple, row: gl.tensor, end: gl.tensor) -> gl.tensor:
     rows = row + gl.arange(0, DEPTH, gl.SliceLayout(1, _BY_STEP))[:, None]
     rows += DEPTH * gl.arange(0, LEG, gl.SliceLayout(0, _BY_STEP))[None, :]
     return gl.load(source[1] + rows, rows < end, -1)
+
+
+@gluon.jit
+def starts_of(source: gl.tuple, tokens: gl.tensor) -> gl.tensor:
+    """Token -> start."""
+    return tokens * source[2]
 
 
 @gluon.jit
@@ -48,7 +54,7 @@ def copy_rows(
 ) -> None:
     """Start to copy 64 columns of the rows into each of the buffers."""
     pointer, _, _, width = source
-    columns = gl.multiple_of(column, 64) + gl.arange(0, 64, gl.SliceLayout(0, _COPY))
+    columns = column + gl.arange(0, 64, gl.SliceLayout(0, _COPY))
     # One instruction an address. Left to itself the compiler takes five, and the producer then sets the pace.
     operands = [starts[:, None], (pointer + columns).to(gl.int64)[None, :]]
     firsts = gl.inline_asm_elementwise("mad.wide.s32 $0, $1, 16, $2;", "=l,r,l", operands, gl.int64, True, 1)

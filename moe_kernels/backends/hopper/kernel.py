@@ -14,7 +14,7 @@ from moe_kernels.backends.hopper.ring import end_barriers, make_barriers, make_m
 class Form(NamedTuple):
     """What is compiled into the kernel."""
 
-    dtype: str
+    dtype: str  # only for the key of a launch, which does not look into descriptors
     gather: bool  # the rows of `a` are gathered
     a_transposed: bool = False  # `a` lies as [depth, rows]
     b_transposed: bool = False  # `b` lies as [columns, depth]

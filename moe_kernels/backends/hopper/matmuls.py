@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels.backends.activation import Activation
-from moe_kernels.backends.hopper import epilogues, producers
+from moe_kernels.backends.hopper import epilogues, producers, ring
 from moe_kernels.backends.hopper.descriptors import fits, ragged, stacked
 from moe_kernels.backends.hopper.fallback import UnfitError, or_portable
 from moe_kernels.backends.hopper.kernel import Form, matmul_kernel
@@ -17,6 +17,7 @@ from moe_kernels.backends.hopper.producers import Tickets
 from moe_kernels.backends.triton.launch import Launch, card, cdiv, launch, remembered
 from moe_kernels.backends.triton.scheduler import most_row_tiles
 
+_ROWS, _COLUMNS, _DEPTH = ring.ROWS.value, ring.COLUMNS.value, ring.DEPTH.value
 _UNUSED = 0  # in place of a descriptor
 
 
@@ -45,7 +46,7 @@ def _as_stored(stack: Tensor) -> tuple[Tensor, bool]:
 
 def _tickets(depth: int, late: bool) -> int:
     """Short tiles cannot hide the wait for a ticket."""
-    return int(Tickets.NONE if depth <= 256 else Tickets.LATE if late else Tickets.EARLY)
+    return int(Tickets.NONE if depth <= 4 * _DEPTH else Tickets.LATE if late else Tickets.EARLY)
 
 
 def _launch(a: Tensor, tokens: Tensor | None, b: Any, work: tuple, epilogue: Epilogue, form: Form) -> Launch:
@@ -56,7 +57,7 @@ def _launch(a: Tensor, tokens: Tensor | None, b: Any, work: tuple, epilogue: Epi
             raise UnfitError("the hopper kernels gather only from distinct rows within 32 GiB")
         rows, gathered = _UNUSED, (a, tokens, a.stride(0) // 8, a.shape[1] // 8)
     else:
-        rows, gathered = ragged(a, 64, 128) if form.a_transposed else ragged(a, 128, 64), ()
+        rows, gathered = ragged(a, _DEPTH, _ROWS) if form.a_transposed else ragged(a, _ROWS, _DEPTH), ()
     producer = producers.slice_k if form.a_transposed else producers.slice_m
     return launch(
         matmul_kernel,
@@ -76,10 +77,10 @@ def _launch_slice_m(
     count, depth, width = b.shape
     b, transposed = _as_stored(b)
     tickets = _tickets(depth, late=epilogue.piece is epilogues.d_act and depth >= 4096)
-    work = most_row_tiles(table) * cdiv(width, 256), table, tickets, count, width, depth
+    work = most_row_tiles(table) * cdiv(width, _COLUMNS), table, tickets, count, width, depth
     form = Form(str(a.dtype), tokens is not None, b_transposed=transposed, **choices)
-    columns = 128 if form.paired else 256
-    matrices = stacked(b, columns, 64) if transposed else stacked(b, 64, columns)
+    columns = _COLUMNS // 2 if form.paired else _COLUMNS
+    matrices = stacked(b, columns, _DEPTH) if transposed else stacked(b, _DEPTH, columns)
     return _launch(a, tokens, matrices, work, epilogue, form)
 
 
@@ -130,7 +131,7 @@ def up(
 def d_act(
     d_out: Tensor, weight: Tensor, table: Tensor, tokens: Tensor, activation: Activation, *tensors: Tensor
 ) -> Tensor:
-    partial_sums = d_out.new_empty((tensors[0].shape[0], cdiv(weight.shape[2], 256)), dtype=torch.float32)
+    partial_sums = d_out.new_empty(tokens.shape[0], cdiv(weight.shape[2], _COLUMNS), dtype=torch.float32)
     _d_act(d_out, weight, table, tokens, activation, *tensors, partial_sums)
     return partial_sums
 
@@ -157,11 +158,11 @@ def slice_k(
     out, transposed = _as_stored(out)
     _require(a, b, out)
     extra = () if add is None else (add,)
-    tiles, depth = cdiv(height, 128) * cdiv(width, 256), len(b) // count  # of an average group
+    tiles, depth = cdiv(height, _ROWS) * cdiv(width, _COLUMNS), len(b) // count  # of an average group
     late = depth >= 1024 and tiles >= 2 * card(a.device).processors
     tickets = _tickets(depth, late) if add is None else int(Tickets.NONE)  # a skipped tile would draw none
     work = count * tiles, table, tickets, count, width, height
     descriptors = stacked(out, 64, 64), _UNUSED, _UNUSED
     epilogue = Epilogue(epilogues.unchanged, epilogues.store_matrix, descriptors, extra)
     form = Form(str(a.dtype), tokens is not None, a_transposed=True, out_transposed=transposed)
-    return _launch(a, tokens, ragged(b, 64, 256), work, epilogue, form)
+    return _launch(a, tokens, ragged(b, _DEPTH, _COLUMNS), work, epilogue, form)

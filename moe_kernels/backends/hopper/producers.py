@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from moe_kernels.backends.hopper import gathering
 from moe_kernels.backends.hopper.descriptors import load_box, ragged_at
 from moe_kernels.backends.hopper.gathering import LEG
-from moe_kernels.backends.hopper.ring import COLUMNS, DEPTH, ROWS, acquire, block, post
+from moe_kernels.backends.hopper.ring import COLUMNS, DEPTH, MESSAGE, ROWS, acquire, block, post
 from moe_kernels.backends.triton.scheduler import group_rows, slice_k_tile, slice_m_tile
 
 
@@ -34,21 +34,21 @@ _NONE, _LATE = gl.constexpr(int(Tickets.NONE)), gl.constexpr(int(Tickets.LATE))
 
 
 @gluon.jit
-def _next_tile(tile: gl.tensor, total: gl.tensor, work: gl.tuple) -> gl.tensor:
+def _next_tile(tile: gl.tensor, count: gl.tensor, work: gl.tuple) -> gl.tensor:
     """The tile after this one."""
     table, tickets = work[:2]
     if tickets != _NONE:
         tile = gl.atomic_add(table + 1, 1, sem="relaxed")
-        gl.store(table + 1, 0, tile == total - 1)  # each tile draws one ticket; the last resets the counter
+        gl.store(table + 1, 0, tile == count - 1)  # each tile draws one ticket; the last resets the counter
     return tile + gl.num_programs(0)
 
 
 @gluon.jit
-def _find_slice_m(tile: gl.tensor, total: gl.tensor, work: gl.tuple, FORM: gl.constexpr) -> gl.tuple:
+def _find_slice_m(tile: gl.tensor, count: gl.tensor, work: gl.tuple, FORM: gl.constexpr) -> gl.tuple:
     """Tile number -> the message for `post`."""
     table, _, groups, width, depth, _ = work
-    message = (gl.to_tensor(0),) * 5
-    if tile < total:
+    message = (gl.to_tensor(0),) * MESSAGE
+    if tile < count:
         group, row, end, n = slice_m_tile(table, tile, gl.cdiv(width, COLUMNS))
         steps = gl.where(group < groups, gl.cdiv(depth, DEPTH), 1)  # one step of zeros past the last group
         message = steps, group, row, end, n * (COLUMNS // 2 if FORM.paired else COLUMNS)
@@ -67,8 +67,8 @@ def slice_m(
     """Rows of `a` times a matrix of the stack `b`."""
     table, tickets, groups, width = work[:4]
     PARTS: gl.constexpr = 2 if FORM.paired else 1
-    total, tile, number, turn = gl.load(table) * gl.cdiv(width, COLUMNS), gl.program_id(0), 0, 0
-    coming = _find_slice_m(tile, total, work, FORM)
+    count, tile, number, turn = gl.load(table) * gl.cdiv(width, COLUMNS), gl.program_id(0), 0, 0
+    coming = _find_slice_m(tile, count, work, FORM)
     post(mailbox, number, coming)
     while coming[0] > 0:
         steps, group, row, end, left = coming
@@ -88,35 +88,35 @@ def slice_m(
             else:
                 load_box(a, ragged_at(row, end, step * DEPTH), full, ring[0].index(stage))
             if step == draw_at:
-                tile = _next_tile(tile, total, work)
+                tile = _next_tile(tile, count, work)
             if step == (draw_at + steps) // 2:
-                coming = _find_slice_m(tile, total, work, FORM)
+                coming = _find_slice_m(tile, count, work, FORM)
                 post(mailbox, number, coming)
             turn += 1
 
 
 @gluon.jit
-def _skip_idle(tile: gl.tensor, total: gl.tensor, work: gl.tuple) -> gl.tensor:
+def _skip_idle(tile: gl.tensor, count: gl.tensor, work: gl.tuple) -> gl.tensor:
     """Stride past the tiles that would only add zeros, 32 at a time: in a slice of the rows, most would."""
     table, _, groups, _, _, adding = work
     lane, skipped = gl.arange(0, 32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 32
     while skipped == 32:
         tiles = tile + lane * gl.num_programs(0)
-        group = gl.minimum(tiles // (total // groups), groups - 1)
+        group = gl.minimum(tiles // (count // groups), groups - 1)
         start, end = group_rows(table, group)
-        skipped = gl.min(gl.where((tiles < total) & (start == end) & gl.load(adding[0] + group), 32, lane), 0)
+        skipped = gl.min(gl.where((tiles < count) & (start == end) & gl.load(adding[0] + group), 32, lane), 0)
         tile += skipped * gl.num_programs(0)
     return tile
 
 
 @gluon.jit
-def _find_slice_k(tile: gl.tensor, total: gl.tensor, work: gl.tuple) -> gl.tuple:
+def _find_slice_k(tile: gl.tensor, count: gl.tensor, work: gl.tuple) -> gl.tuple:
     """Tile number -> itself or the next that has work, the message for `post`, and the group's rows."""
     table, _, _, width, height, adding = work
     if len(adding) > 0:
-        tile = _skip_idle(tile, total, work)
+        tile = _skip_idle(tile, count, work)
     steps, group, m, n, start, end = (gl.to_tensor(0),) * 6
-    if tile < total:
+    if tile < count:
         group, m, n = slice_k_tile(tile, gl.cdiv(height, ROWS), gl.cdiv(width, COLUMNS))
         start, end = group_rows(table, group)
         steps = gl.maximum(gl.cdiv(end - start, DEPTH), 1)  # an empty group takes one step of zeros
@@ -134,8 +134,8 @@ def slice_k(
 ) -> None:
     """A group's rows of `a`, transposed, times its rows of `b`. The steps go in legs, read one ahead."""
     _, tickets, groups, width, height, _ = work
-    total, number, turn = groups * gl.cdiv(height, ROWS) * gl.cdiv(width, COLUMNS), 0, 0
-    tile, coming, ahead = _find_slice_k(gl.program_id(0), total, work)
+    count, number, turn = groups * gl.cdiv(height, ROWS) * gl.cdiv(width, COLUMNS), 0, 0
+    tile, coming, ahead = _find_slice_k(gl.program_id(0), count, work)
     post(mailbox, number, coming)
     tokens = gathering.leg_tokens(a, ahead[0], ahead[1]) if FORM.gather else 0
     while coming[0] > 0:
@@ -146,12 +146,13 @@ def slice_k(
         for leg in range(legs):
             first, ahead = start + leg * LEG * DEPTH, (start + (leg + 1) * LEG * DEPTH, end)
             if leg == draw_at:
-                tile = _next_tile(tile, total, work)
+                tile = _next_tile(tile, count, work)
             if leg == legs - 1:
-                tile, coming, ahead = _find_slice_k(tile, total, work)
+                tile, coming, ahead = _find_slice_k(tile, count, work)
                 post(mailbox, number, coming)
             if FORM.gather:
-                starts, tokens = tokens * a[2], gathering.leg_tokens(a, ahead[0], ahead[1])
+                starts = gathering.starts_of(a, tokens)
+                tokens = gathering.leg_tokens(a, ahead[0], ahead[1])
             for step in range(gl.minimum(steps - leg * LEG, LEG)):
                 if FORM.gather:
                     step_starts = gathering.of_step(starts, step)

@@ -12,7 +12,8 @@ from moe_kernels.backends.hopper.dialect import barrier, reinterpret
 ROWS, COLUMNS, DEPTH, STAGES = gl.constexpr(128), gl.constexpr(256), gl.constexpr(64), gl.constexpr(4)
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 _SLOTS = gl.constexpr(8)  # a tile takes a stage or more, so the producer is never this many tiles ahead
-_WORDS = gl.constexpr(8)
+MESSAGE = gl.constexpr(5)  # numbers in a message
+_WORDS = gl.constexpr(8)  # of a slot
 
 
 @gluon.jit
@@ -106,6 +107,6 @@ def receive(mailbox: gl.tuple, number: gl.tensor) -> gl.tuple:
     whole: gl.constexpr = gl.BlockedLayout([_WORDS], [32], [4], [0])  # every thread holds every word
     words, lane = slots.index(number % _SLOTS).load(whole), gl.arange(0, _WORDS, whole)
     message = ()
-    for i in gl.static_range(5):
+    for i in gl.static_range(MESSAGE):
         message += (gl.sum(gl.where(lane == i, words, 0), 0),)  # type: ignore
     return message

@@ -131,18 +131,17 @@ def remembered(function: Callable[..., Launch]) -> Callable[..., None]:
     """Repeat the one launch that `function` makes, without running it, when it gets the same arguments again.
 
     Tensors are the same if their address, dtype, shape and strides are, and from step to step they mostly
-    are. So the function must depend on nothing else, and allocate nothing.
+    are. So the function must depend on nothing else, and allocate nothing. Its first argument is a tensor.
     """
     repeats: dict[tuple, Callable[[], bool]] = {}
 
     @wraps(function)
-    def run(*arguments: Any) -> None:
-        key = tuple(
-            [(x.data_ptr(), x.dtype, x.shape, x.stride()) if isinstance(x, Tensor) else x for x in arguments]
-        )
+    def run(*given: Any) -> None:
+        seen = [(x.data_ptr(), x.dtype, x.shape, x.stride()) if isinstance(x, Tensor) else x for x in given]
+        key = given[0].device, *seen
         if (repeat := repeats.get(key)) is not None and repeat():
             return
-        if (made := function(*arguments)) is not None and _REPEATS:
+        if (made := function(*given)) is not None and _REPEATS:
             if len(repeats) >= 2048:
                 repeats.clear()
             repeats[key] = _repeater(*made)

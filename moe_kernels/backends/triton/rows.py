@@ -67,7 +67,7 @@ def combine(rows: Tensor, inverse: Tensor, weights: Tensor | None, add_to: Tenso
     return out
 
 
-@triton.jit(do_not_specialize=["sources", "count"])
+@triton.jit(do_not_specialize=["sources", "count"], do_not_specialize_on_alignment=["inverse"])
 def _combine_kernel(
     rows: tl.tuple,
     inverse: tl.tensor,

@@ -26,7 +26,7 @@ def make_table(group_ends: Tensor, rows: int, zero_rest: bool = False) -> Tensor
     at which each group starts.
     """
     groups = group_ends.shape[0]
-    table = group_ends.new_empty((1 + cdiv(rows, TILE_ROWS) + groups, 8), dtype=torch.int32)
+    table = group_ends.new_empty((1 + cdiv(rows, TILE_ROWS) + groups, _ENTRY.value), dtype=torch.int32)
     arguments = group_ends, group_ends.stride(0), table, rows, rows if zero_rest else 0
     launch(_table_kernel, table.device, groups + 1, arguments, (256,), num_warps=1)
     return table
