@@ -16,8 +16,9 @@ from benchmarks.options import require_positive
 from benchmarks.shapes import SHAPES, Shape
 from benchmarks.timing import Run, best_device, sustained
 from moe_kernels import expert_ffn, unpermute
+from moe_kernels.backends.protocol import shorten
 from moe_kernels.modules import GroupedExpertFFN, expert_parallel
-from moe_kernels.modules.parallel.dispatch import pack, plan_by_rank, shorten
+from moe_kernels.modules.parallel.dispatch import pack, plan_by_rank
 from moe_kernels.modules.selection import limit_to_groups
 
 NODE = 8  # devices that share the fast links

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moe_kernels.backends import requested_backend
-from moe_kernels.backends.protocol import Plan, sum_dtype
+from moe_kernels.backends.protocol import Plan, shorten, sum_dtype
 from moe_kernels.modules.parallel.transfer import Transfer
 from moe_kernels.permutation import gather_op, plan_op, unpermute
 
@@ -21,11 +21,6 @@ def plan_by_rank(expert_ids: Tensor, experts_per_rank: int, ranks: int) -> tuple
     slot_ends = plan_op(targets, ranks, backend)[3]
     targets[:, 1:].masked_fill_(targets[:, 1:] == targets[:, :-1], -1)
     return Plan(*plan_op(targets, ranks, backend)), slot_ends
-
-
-def shorten(plan: Plan, rows: int) -> Plan:
-    """The plan without the rows past its last group, once the host knows where that ends."""
-    return plan._replace(order=plan.order[:rows], tokens=plan.tokens[:rows])
 
 
 def pack(x: Tensor, plan: Plan) -> Tensor:

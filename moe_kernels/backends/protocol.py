@@ -23,6 +23,11 @@ class Plan(NamedTuple):
     group_ends: Tensor  # [E]  running totals of the rows per expert
 
 
+def shorten(plan: Plan, rows: int) -> Plan:
+    """The plan of the first `rows` rows. A slot whose row lies past them then counts as having no expert."""
+    return plan._replace(order=plan.order[:rows], tokens=plan.tokens[:rows])
+
+
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which values of `dtype` are summed."""
     return torch.float64 if dtype == torch.float64 else torch.float32

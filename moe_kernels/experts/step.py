@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from moe_kernels.backends.activation import Activation
-from moe_kernels.backends.protocol import Backend, Groups, Plan, sum_dtype
+from moe_kernels.backends.protocol import Backend, Groups, Plan, shorten, sum_dtype
 
 
 class Inputs(NamedTuple):
@@ -33,9 +33,7 @@ def new_gradient(like: Tensor) -> Tensor:
 def make_plan(kernels: Backend, expert_ids: Tensor, experts: int, rows: int) -> Plan:
     """The plan of the first `rows` rows."""
     plan = kernels.plan(expert_ids, experts)
-    if rows < expert_ids.numel():
-        plan = plan._replace(order=plan.order[:rows], tokens=plan.tokens[:rows])
-    return plan
+    return shorten(plan, rows) if rows < expert_ids.numel() else plan
 
 
 def row_major(d_out: Tensor) -> Tensor:
