@@ -14,7 +14,7 @@ from torch.utils.flop_counter import register_flop_formula
 from moe_kernels.activations import from_op_arguments
 from moe_kernels.backends import get_backend
 from moe_kernels.backends.protocol import Plan
-from moe_kernels.experts.step import Gradients, Inputs, Step, new_gradient, row_major
+from moe_kernels.experts.step import Gradients, Inputs, Step, new_gradient, row_major, to_rows, to_slots
 from moe_kernels.permutation import fake_plan
 
 
@@ -77,22 +77,25 @@ def backward_op(
     of_adapters: Gradients = {}
     d_up_b, d_down_b, groups = new_gradient(up_b), new_gradient(down_b), base.groups
 
-    d_pre = base.backward_down(d_out, pre, ["weights"], of_base)
-    scale = kernels.gather(weights.reshape(-1, 1), plan.order)
-    kernels.slice_k(d_out, (down_low * scale).to(x.dtype), groups, d_down_b, tokens=plan.tokens)
+    scale = to_rows(kernels, weights, plan)
+    d_pre, d_scale = base.backward_rows(d_out, pre, scale, ["weights"], of_base)
+    kernels.slice_k(d_out, (down_low * scale[:, None]).to(x.dtype), groups, d_down_b, tokens=plan.tokens)
     d_low = kernels.slice_m(d_out, down_b, groups, tokens=plan.tokens)
     # `d_low` is in expert order already, so each row stands as its own token.
     row_numbers = torch.arange(len(pre), dtype=torch.int32, device=x.device)
     rows_as_tokens = plan._replace(tokens=row_numbers.where(plan.tokens >= 0, -1))
-    in_order = Step(kernels, narrow, activation, rows_as_tokens)
-    d_pre += in_order.backward_down(d_low, pre, ["weights", "down"], of_adapters)
+    in_order = Step(kernels, narrow, activation, rows_as_tokens, groups=groups)
+    more_d_pre, more_d_scale = in_order.backward_rows(d_low, pre, scale, ["weights", "down"], of_adapters)
+    d_pre += more_d_pre
+    del more_d_pre
+    d_weights = to_slots(kernels, d_scale + more_d_scale, plan)
 
     kernels.slice_k(d_pre, up_low, groups, d_up_b)
     d_low, of_x = kernels.slice_m(d_pre, up_b, groups), ["x"] if needs_x else []
     base.backward_up(d_pre, of_x, of_base)
     del d_pre
-    Step(kernels, narrow, activation, plan).backward_up(d_low, [*of_x, "gate_up"], of_adapters)
-    d_weights, *d_x = (of_base[name].add_(of_adapters[name]) for name in ["weights", *of_x])
+    Step(kernels, narrow, activation, plan, groups=groups).backward_up(d_low, [*of_x, "gate_up"], of_adapters)
+    d_x = [of_base["x"].add_(of_adapters["x"])] if needs_x else []
     return [d_weights.to(weights.dtype), of_adapters["gate_up"], d_up_b, of_adapters["down"], d_down_b, *d_x]
 
 
