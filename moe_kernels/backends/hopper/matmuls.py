@@ -72,11 +72,18 @@ def _launch(a: Tensor, tokens: Tensor | None, b: Any, work: tuple, epilogue: Epi
 
 
 def _launch_slice_m(
-    a: Tensor, b: Tensor, table: Tensor, tokens: Tensor | None, epilogue: Epilogue, **choices: Any
+    a: Tensor,
+    b: Tensor,
+    table: Tensor,
+    tokens: Tensor | None,
+    epilogue: Epilogue,
+    *,
+    late: bool = False,
+    **choices: Any,
 ) -> Launch:
     count, depth, width = b.shape
     b, transposed = _as_stored(b)
-    tickets = _tickets(depth, late=epilogue.piece is epilogues.d_act and depth >= 4096)
+    tickets = _tickets(depth, late)
     work = most_row_tiles(table) * cdiv(width, _COLUMNS), table, tickets, count, width, depth
     form = Form(str(a.dtype), tokens is not None, b_transposed=transposed, **choices)
     columns = _COLUMNS // 2 if form.paired else _COLUMNS
@@ -145,8 +152,8 @@ def _d_act(
     columns = _pre_columns(activation, scaled_act)
     descriptors = ragged(d_pre, 64, columns), ragged(scaled_act, 64, 32), ragged(pre, 64, columns)
     epilogue = Epilogue(epilogues.begin_d_act, epilogues.d_act, descriptors, (scale, partial_sums))
-    choices = {"block_columns": 16, "pieces": 8, "phases": 3, "activation": activation}
-    return _launch_slice_m(d_out, weight, table, tokens, epilogue, **choices)
+    choices: dict = {"block_columns": 16, "pieces": 8, "phases": 3, "activation": activation}
+    return _launch_slice_m(d_out, weight, table, tokens, epilogue, late=weight.shape[1] >= 4096, **choices)
 
 
 @or_portable

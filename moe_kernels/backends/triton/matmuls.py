@@ -31,7 +31,8 @@ def up(
 ) -> None:
     """Fill `act`, and `pre` if given."""
     outputs = (act,) if pre is None else (act, pre)
-    launch_slice_m(x, weight, table, tokens, epilogues.up, outputs, bias=bias, activation=activation)
+    choices: dict = {"bias": bias, "activation": activation, "paired": activation.paired}
+    launch_slice_m(x, weight, table, tokens, epilogues.up, outputs, **choices)
 
 
 def d_act(

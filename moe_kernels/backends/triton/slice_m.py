@@ -7,7 +7,6 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_kernels.backends.activation import Activation
-from moe_kernels.backends.triton import epilogues
 from moe_kernels.backends.triton.launch import cdiv, launch
 from moe_kernels.backends.triton.numerics import multiply_add
 from moe_kernels.backends.triton.scheduler import TILE_ROWS, most_row_tiles, slice_m_tile
@@ -32,10 +31,13 @@ def launch_slice_m(
     *,
     bias: Tensor | None = None,
     activation: Activation | None = None,
+    paired: bool = False,
 ) -> None:
-    """Multiply, and hand each tile to `epilogue`, one of `epilogues`, with `outputs`."""
-    # A paired tile's left half comes from the left half of `b`'s columns, and its right from the right.
-    paired = epilogue is epilogues.up and activation is not None and activation.paired
+    """Multiply, and hand each tile to `epilogue`, one of `epilogues`, with `outputs`.
+
+    Args:
+        paired: a tile's left half comes from the left half of `b`'s columns, and its right from the right.
+    """
     (groups, depth, width), tiles = b.shape, slice_m_tiles(a, b, outputs[0])
     programs = most_row_tiles(table) * cdiv(width, tiles.columns)
     arguments = view(a), view(b), bias, tokens, table, outputs, groups, depth, width // (1 + paired)

@@ -7,9 +7,9 @@ from torch import Tensor
 from moe_kernels.backends.triton.numerics import narrow
 
 
-def view(x: Tensor | None) -> tuple | None:
+def view(x: Tensor) -> tuple:
     """A tensor and its strides as one argument."""
-    return None if x is None else (x, *x.stride())
+    return x, *x.stride()
 
 
 @triton.jit
