@@ -19,7 +19,7 @@ from moe_kernels import expert_ffn, unpermute
 from moe_kernels.backends.protocol import shorten
 from moe_kernels.modules import GroupedExpertFFN, expert_parallel
 from moe_kernels.modules.parallel.dispatch import pack, plan_by_rank
-from moe_kernels.modules.selection import limit_to_groups
+from moe_kernels.modules.routing.selection import limit_to_groups
 
 NODE = 8  # devices that share the fast links
 TRANSFERS = 4  # tokens and results, and the gradients of both

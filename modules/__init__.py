@@ -1,13 +1,13 @@
 """Mixture-of-experts layers and their parts, as `nn.Module`s."""
 
-from moe_kernels.modules.balance import RoutingStatistics, routing_statistics, update_balance
 from moe_kernels.modules.experts import GroupedExpertFFN
 from moe_kernels.modules.layer import MoELayer
-from moe_kernels.modules.ledger import aux_loss
 from moe_kernels.modules.parallel import clip_grad_norm_, expert_parallel
 from moe_kernels.modules.permuter import TokenPermuter
-from moe_kernels.modules.router import TopKRouter
-from moe_kernels.modules.routing import Routing
+from moe_kernels.modules.routing.balance import RoutingStatistics, routing_statistics, update_balance
+from moe_kernels.modules.routing.ledger import aux_loss
+from moe_kernels.modules.routing.router import TopKRouter
+from moe_kernels.modules.routing.slots import Routing
 
 __all__ = [
     "GroupedExpertFFN",

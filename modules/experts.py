@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from moe_kernels import ClampedSwiGLU, expert_ffn, grouped_matmul_slice_m
-from moe_kernels.activations import resolve_activation
-from moe_kernels.checks import check_shapes
+from moe_kernels.experts.activations import resolve_activation
 from moe_kernels.modules.settings import check_sizes
+from moe_kernels.ops.checks import check_shapes
 
 
 class GroupedExpertFFN(nn.Module):

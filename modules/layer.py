@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from moe_kernels import ClampedSwiGLU
-from moe_kernels.checks import INDICES, check_dtype, check_shapes
 from moe_kernels.modules.experts import GroupedExpertFFN, SharedExpert
-from moe_kernels.modules.ledger import Ledger
-from moe_kernels.modules.router import TopKRouter
-from moe_kernels.modules.routing import NO_EXPERT, Routing, fill_padding, real_tokens, slots_per_expert
+from moe_kernels.modules.routing.ledger import Ledger
+from moe_kernels.modules.routing.router import TopKRouter
+from moe_kernels.modules.routing.slots import NO_EXPERT, Routing, fill_padding, real_tokens, slots_per_expert
 from moe_kernels.modules.settings import check_sizes
 from moe_kernels.modules.upcycling import DenseWeights
-from moe_kernels.permutation import as_matrix
+from moe_kernels.ops.checks import INDICES, check_dtype, check_shapes
+from moe_kernels.ops.permutation import as_matrix
 
 
 class MoELayer(nn.Module):

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from moe_kernels import permute, strided_cat, unpermute
 from moe_kernels.backends.protocol import Plan
-from moe_kernels.checks import check_shapes
 from moe_kernels.modules.settings import check_sizes
+from moe_kernels.ops.checks import check_shapes
 
 
 class TokenPermuter(nn.Module):

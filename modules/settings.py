@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from moe_kernels.modules.scores import SCORES
+from moe_kernels.modules.routing.scores import SCORES
 
 
 def check_sizes(*, least: int = 1, **sizes: int) -> None:

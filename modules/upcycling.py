@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_kernels import ClampedSwiGLU
-from moe_kernels.activations import resolve_activation
+from moe_kernels.experts.activations import resolve_activation
 
 
 def _linears(mlp: nn.Module) -> tuple[list[nn.Linear], nn.Linear]:

@@ -1,13 +1,14 @@
 """PyTorch building blocks for training mixture-of-experts models."""
 
-from moe_kernels import _startup, flops  # noqa: F401  (registers the formulas)
-from moe_kernels.activations import ClampedSwiGLU
+from moe_kernels import _startup  # noqa: F401
 from moe_kernels.backends import use_backend
-from moe_kernels.cat import strided_cat
 from moe_kernels.experts import expert_ffn
-from moe_kernels.grouped_matmul import grouped_matmul_slice_k, grouped_matmul_slice_m
-from moe_kernels.permutation import permute, unpermute
-from moe_kernels.sort import radix_sort
+from moe_kernels.experts.activations import ClampedSwiGLU
+from moe_kernels.ops import flops  # noqa: F401  (registers the formulas)
+from moe_kernels.ops.cat import strided_cat
+from moe_kernels.ops.grouped_matmul import grouped_matmul_slice_k, grouped_matmul_slice_m
+from moe_kernels.ops.permutation import permute, unpermute
+from moe_kernels.ops.sort import radix_sort
 
 __all__ = [
     "ClampedSwiGLU",

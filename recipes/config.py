@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from moe_kernels.activations import ACTIVATIONS
 from moe_kernels.backends import AUTOMATIC, NAMES
-from moe_kernels.modules.scores import SCORES
+from moe_kernels.experts.activations import ACTIVATIONS
+from moe_kernels.modules.routing.scores import SCORES
 from moe_kernels.recipes.errors import InputError, nearest_divisor
 
 

@@ -18,11 +18,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from moe_kernels import ClampedSwiGLU
-from moe_kernels.activations import resolve_activation
 from moe_kernels.backends.protocol import Plan
 from moe_kernels.backends.triton import TritonBackend, launch
+from moe_kernels.experts.activations import resolve_activation
 from moe_kernels.experts.step import Inputs, Step
-from moe_kernels.permutation import fake_plan
+from moe_kernels.ops.permutation import fake_plan
 
 # Bytes of shared memory that one program may use, from the CUDA programming guide.
 SHARED_MEMORY = {

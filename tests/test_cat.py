@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moe_kernels import strided_cat
-from moe_kernels.cat import cat_into_op, cat_op
+from moe_kernels.ops.cat import cat_into_op, cat_op
 from tests.views import DTYPES, assert_equal, random_values, views
 
 

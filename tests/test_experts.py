@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moe_kernels import ClampedSwiGLU, expert_ffn, use_backend
-from moe_kernels.activations import resolve_activation, to_op_arguments
+from moe_kernels.experts.activations import resolve_activation, to_op_arguments
 from moe_kernels.experts.ops import backward_op, forward_op
 from moe_kernels.experts.step import Inputs
 from tests.cases import check_step, make_case, poison_free_memory, run_step, trained

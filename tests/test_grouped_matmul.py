@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moe_kernels import grouped_matmul_slice_k, grouped_matmul_slice_m
-from moe_kernels.grouped_matmul import slice_k_add_op, slice_k_op, slice_m_op
+from moe_kernels.ops.grouped_matmul import slice_k_add_op, slice_k_op, slice_m_op
 from tests.cases import poison_free_memory
 from tests.oracle import TOLERANCE, assert_close
 

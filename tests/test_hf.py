@@ -11,8 +11,8 @@ from moe_kernels import ClampedSwiGLU
 from tests.hf_models import assert_same, causal_lm, experts_of, results, token_ids, trainer, transformers
 from tests.oracle import assert_close
 
-from moe_kernels.modules import hf  # isort: skip  (after the import that skips without transformers)
-from moe_kernels.modules.hf_gates import fused_activation  # isort: skip
+from moe_kernels.modules.integrations.transformers import experts as hf  # isort: skip  (after the import that skips without transformers)
+from moe_kernels.modules.integrations.transformers.gates import fused_activation  # isort: skip
 
 pytestmark = pytest.mark.filterwarnings("ignore:moe_kernels.*runs unfused")
 hf.register()

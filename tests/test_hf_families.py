@@ -8,7 +8,7 @@ import pytest
 
 from tests.hf_models import FAMILIES, assert_same, experts_of, results, strengthen, tiny_model, token_ids
 
-from moe_kernels.modules import hf  # isort: skip  (after the import that skips without transformers)
+from moe_kernels.modules.integrations.transformers import experts as hf  # isort: skip  (after the import that skips without transformers)
 
 UNFUSED = {"ergo", "inkling2", "inkling2_loop", "muse_spark"}
 PAGE = Path(__file__).parents[1] / "docs" / "transformers.md"

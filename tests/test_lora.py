@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from moe_kernels import ClampedSwiGLU, permute, unpermute
-from moe_kernels.activations import resolve_activation, to_op_arguments
-from moe_kernels.modules import GroupedExpertFFN, MoELayer, lora, lora_step
+from moe_kernels.experts.activations import resolve_activation, to_op_arguments
+from moe_kernels.modules import GroupedExpertFFN, MoELayer, lora
+from moe_kernels.modules.lora import step as lora_step
 from tests.cases import poison_free_memory
 from tests.oracle import TOLERANCE, assert_close, expert_loop
 from tests.test_pytorch_flops import flops

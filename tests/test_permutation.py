@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moe_kernels import permute, unpermute
-from moe_kernels.permutation import combine_op, gather_op, plan_op
+from moe_kernels.ops.permutation import combine_op, gather_op, plan_op
 from tests.cases import poison_free_memory
 from tests.oracle import assert_close
 

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from moe_kernels import use_backend
 from moe_kernels.modules import TopKRouter, aux_loss, routing_statistics
-from moe_kernels.softmax_routing import can_fuse, route_op
+from moe_kernels.ops.routing.softmax import can_fuse, route_op
 from tests.oracle import assert_close
 from tests.routers import take_gradients
 
@@ -80,7 +80,7 @@ def test_bfloat16_tokens(device, weight_dtype):
 
 
 def test_a_program_can_take_many_tiles(device, monkeypatch):
-    monkeypatch.setattr("moe_kernels.backends.triton.softmax_routing._PROGRAMS", 2)
+    monkeypatch.setattr("moe_kernels.backends.triton.routing.softmax._PROGRAMS", 2)
     router = TopKRouter(16, 100, 2, z_loss=0.1, device=device)
     assert_same_step(router, router, 70, True, device)
 

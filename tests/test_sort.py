@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from moe_kernels import radix_sort
-from moe_kernels.library import needs_dispatcher
-from moe_kernels.sort import sort_op
+from moe_kernels.ops.library import needs_dispatcher
+from moe_kernels.ops.sort import sort_op
 from tests.views import DTYPES, FLOATS, assert_equal, random_values, views
 
 

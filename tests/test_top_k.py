@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moe_kernels.backends import requested_backend
-from moe_kernels.logits import router_logits
-from moe_kernels.top_k import top_k, top_k_op
+from moe_kernels.ops.routing.logits import router_logits
+from moe_kernels.ops.routing.top_k import top_k, top_k_op
 from tests.oracle import assert_close
 
 AWKWARD = [0.0, -0.0, 1.0, -1.0, 3e38, -3e38, torch.inf, -torch.inf, torch.nan]

@@ -11,7 +11,7 @@ from torch import Tensor
 from moe_kernels.backends import requested_backend
 from moe_kernels.backends.protocol import Plan, shorten, sum_dtype
 from moe_kernels.modules.parallel.transfer import Transfer
-from moe_kernels.permutation import gather_op, plan_op, unpermute
+from moe_kernels.ops.permutation import gather_op, plan_op, unpermute
 
 
 def plan_by_rank(expert_ids: Tensor, experts_per_rank: int, ranks: int) -> tuple[Plan, Tensor]:

@@ -8,11 +8,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from moe_kernels import expert_ffn
-from moe_kernels.checks import matmul_operands
 from moe_kernels.modules.experts import GroupedExpertFFN
 from moe_kernels.modules.parallel.dispatch import Dispatch
-from moe_kernels.modules.routing import check_tokens
-from moe_kernels.permutation import as_matrix
+from moe_kernels.modules.routing.slots import check_tokens
+from moe_kernels.ops.checks import matmul_operands
+from moe_kernels.ops.permutation import as_matrix
 
 
 class ShardedExperts(GroupedExpertFFN):

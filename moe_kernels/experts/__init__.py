@@ -3,13 +3,20 @@
 import torch
 from torch import Tensor
 
-from moe_kernels.activations import ClampedSwiGLU, resolve_activation, to_op_arguments
 from moe_kernels.backends import get_backend, requested_backend
-from moe_kernels.checks import FLOATS, INDICES, check_dtype, check_row_count, check_shapes, matmul_operands
+from moe_kernels.experts.activations import ClampedSwiGLU, resolve_activation, to_op_arguments
 from moe_kernels.experts.eager import EagerStep
 from moe_kernels.experts.ops import forward_op
-from moe_kernels.library import observed
-from moe_kernels.permutation import as_matrix
+from moe_kernels.ops.checks import (
+    FLOATS,
+    INDICES,
+    check_dtype,
+    check_row_count,
+    check_shapes,
+    matmul_operands,
+)
+from moe_kernels.ops.library import observed
+from moe_kernels.ops.permutation import as_matrix
 
 
 def expert_ffn(

@@ -8,7 +8,7 @@ from torch import Tensor
 from moe_kernels.backends.activation import Activation
 from moe_kernels.backends.protocol import Backend, Plan
 from moe_kernels.experts.step import Gradients, Inputs, Step, make_plan, row_major
-from moe_kernels.library import observed
+from moe_kernels.ops.library import observed
 
 
 class EagerStep(torch.autograd.Function):

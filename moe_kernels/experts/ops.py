@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels.activations import from_op_arguments
 from moe_kernels.backends import get_backend
 from moe_kernels.backends.protocol import Plan
 from moe_kernels.experts import sliced
+from moe_kernels.experts.activations import from_op_arguments
 from moe_kernels.experts.step import Gradients, Inputs, Step, make_plan, new_gradient, row_major
-from moe_kernels.permutation import fake_plan
+from moe_kernels.ops.permutation import fake_plan
 
 # The inputs whose gradients each backward op can give.
 _STAGES = {

@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.__main__ import main as benchmark
 from moe_kernels import use_backend
-from moe_kernels.activations import resolve_activation
 from moe_kernels.backends import get_backend
+from moe_kernels.experts.activations import resolve_activation
 from moe_kernels.modules import MoELayer, TokenPermuter, TopKRouter, aux_loss, update_balance
 from moe_kernels.recipes import run
 from tests.oracle import assert_close

@@ -14,8 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from moe_kernels.backends.hopper.descriptors import load_box, publish, ragged_at, reclaim, store_box
 from moe_kernels.backends.hopper.registers import drop, product_layout, unpack
 from moe_kernels.backends.hopper.ring import COLUMNS
-from moe_kernels.backends.triton.activations import activate, activate_backward
-from moe_kernels.backends.triton.columns import deinterleave, interleave
+from moe_kernels.backends.triton.gemm.activations import activate, activate_backward
+from moe_kernels.backends.triton.gemm.columns import deinterleave, interleave
 
 
 @gluon.jit

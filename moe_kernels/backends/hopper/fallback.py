@@ -7,7 +7,7 @@ from typing import Any
 import triton
 
 from moe_kernels.backends import warn_once
-from moe_kernels.backends.triton import matmuls as portable
+from moe_kernels.backends.triton.gemm import matmuls as portable
 from moe_kernels.backends.triton.launch import CompileError
 
 _uncompilable = False

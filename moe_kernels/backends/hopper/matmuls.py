@@ -14,8 +14,8 @@ from moe_kernels.backends.hopper.descriptors import fits, ragged, stacked
 from moe_kernels.backends.hopper.fallback import UnfitError, or_portable
 from moe_kernels.backends.hopper.kernel import Form, matmul_kernel
 from moe_kernels.backends.hopper.producers import Tickets
+from moe_kernels.backends.triton.gemm.scheduler import most_row_tiles
 from moe_kernels.backends.triton.launch import Launch, card, cdiv, launch, remembered
-from moe_kernels.backends.triton.scheduler import most_row_tiles
 
 _ROWS, _COLUMNS, _DEPTH = ring.ROWS.value, ring.COLUMNS.value, ring.DEPTH.value
 _UNUSED = 0  # in place of a descriptor

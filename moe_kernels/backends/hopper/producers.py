@@ -17,7 +17,7 @@ from moe_kernels.backends.hopper import gathering
 from moe_kernels.backends.hopper.descriptors import load_box, ragged_at
 from moe_kernels.backends.hopper.gathering import LEG
 from moe_kernels.backends.hopper.ring import COLUMNS, DEPTH, MESSAGE, ROWS, acquire, block, post
-from moe_kernels.backends.triton.scheduler import group_rows, slice_k_tile, slice_m_tile
+from moe_kernels.backends.triton.gemm.scheduler import group_rows, slice_k_tile, slice_m_tile
 
 
 class Tickets(IntEnum):

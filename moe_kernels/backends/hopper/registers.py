@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from moe_kernels.backends.triton.columns import blocks, deinterleave, interleave
+from moe_kernels.backends.triton.gemm.columns import blocks, deinterleave, interleave
 
 
 @gluon.constexpr_function

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from moe_kernels.backends.activation import Activation
-from moe_kernels.backends.triton import matmuls as portable_matmuls
 from moe_kernels.backends.triton import rows
+from moe_kernels.backends.triton.gemm import matmuls as portable_matmuls
+from moe_kernels.backends.triton.gemm.scheduler import make_table
 from moe_kernels.backends.triton.launch import INTERPRETED, card
 from moe_kernels.backends.triton.ordering import OrderingKernels
-from moe_kernels.backends.triton.scheduler import make_table
-from moe_kernels.backends.triton.top_k import top_k
+from moe_kernels.backends.triton.routing.top_k import top_k
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -5,8 +5,8 @@ from torch import Tensor
 from moe_kernels.backends.protocol import Plan
 from moe_kernels.backends.reference import ReferenceBackend
 from moe_kernels.backends.triton.cat import cat
-from moe_kernels.backends.triton.plan import MAX_EXPERTS, plan
-from moe_kernels.backends.triton.sort import sort
+from moe_kernels.backends.triton.sort.plan import MAX_EXPERTS, plan
+from moe_kernels.backends.triton.sort.rows import sort
 
 
 class OrderingKernels:

@@ -1,0 +1,1 @@
+"""transformers' experts modules on our step. `modules.hf` has the public names."""

@@ -1,0 +1,1 @@
+"""The portable grouped matmuls, and the tile scheduler and epilogue arithmetic that `hopper` shares."""

@@ -1,0 +1,1 @@
+"""The radix pass, and the sort and the routing plan that are built on it."""

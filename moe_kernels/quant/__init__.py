@@ -1,0 +1,1 @@
+"""Number formats, one to a file: the layout, and packing and unpacking in plain PyTorch."""
