@@ -13,10 +13,17 @@ from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
+from moe_kernels.recipes.config.scaling import SCALES
+from moe_kernels.recipes.config.settings import (
+    KEYS,
+    SHIPPED,
+    nearest_key,
+    read_options,
+    read_recipe,
+    to_settings,
+)
 from moe_kernels.recipes.errors import DivergedError, InputError
-from moe_kernels.recipes.run_folder import new_request, resumed_request
-from moe_kernels.recipes.scaling import SCALES
-from moe_kernels.recipes.settings import KEYS, SHIPPED, nearest_key, read_options, read_recipe, to_settings
+from moe_kernels.recipes.io.run_folder import new_request, resumed_request
 from moe_kernels.recipes.sizes import describe
 
 log = logging.getLogger(__package__)
@@ -106,7 +113,7 @@ def _dispatch(arguments: Namespace) -> int:
         log.info("\n".join([*settings, "", *(f"# {line}" for line in describe(request.recipe))]))
         return 0
 
-    from moe_kernels.recipes.run import run  # takes seconds, which --help and a typing mistake need not wait
+    from moe_kernels.recipes.train.run import run  # takes seconds, which --help need not wait
 
     request = replace(request, data="") if arguments.new_data else request
     caught = run(request, arguments.out, resume=arguments.resume, stop_after=arguments.stop_after)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from moe_kernels import ClampedSwiGLU
 from moe_kernels.modules import MoELayer, TopKRouter
 from moe_kernels.modules.experts import SharedExpert
-from moe_kernels.recipes.config import ModelConfig, Recipe
+from moe_kernels.recipes.config.recipe import ModelConfig, Recipe
 from moe_kernels.recipes.errors import InputError
 
 _NORM_EPS = 1e-5

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from moe_kernels.modules import GroupedExpertFFN
-from moe_kernels.recipes.config import Recipe
+from moe_kernels.recipes.config.recipe import Recipe
 from moe_kernels.recipes.decoder import Decoder
 
 

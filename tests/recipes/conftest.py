@@ -1,6 +1,6 @@
 import pytest
 
-from moe_kernels.recipes import run
+from moe_kernels.recipes.train import run
 from tests.recipes.runs import command
 
 

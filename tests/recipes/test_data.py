@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from moe_kernels.recipes.batches import split
-from moe_kernels.recipes.config import DataConfig
-from moe_kernels.recipes.corpus import open_corpus
-from moe_kernels.recipes.settings import read_options
+from moe_kernels.recipes.config.recipe import DataConfig
+from moe_kernels.recipes.config.settings import read_options
+from moe_kernels.recipes.data.batches import split
+from moe_kernels.recipes.data.corpus import open_corpus
 from tests.recipes.runs import MICRO, recipe
 
 LINES = ["  naïve café", "雪\u2028 and 😀", 'a "quoted" word']

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from moe_kernels.recipes import run
-from moe_kernels.recipes.checkpoint import saved_steps
-from moe_kernels.recipes.trainer import Trainer
+from moe_kernels.recipes.io.checkpoint import saved_steps
+from moe_kernels.recipes.train import run
+from moe_kernels.recipes.train.trainer import Trainer
 from tests.parallel.ranks import Ranks
 from tests.recipes.runs import MICRO, column, command, records, train
 

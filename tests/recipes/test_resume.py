@@ -13,9 +13,10 @@ import torch
 from filelock import FileLock
 from tqdm import tqdm
 
-from moe_kernels.recipes import checkpoint, corpus
-from moe_kernels.recipes.checkpoint import saved_steps
-from moe_kernels.recipes.trainer import Trainer
+from moe_kernels.recipes.data import corpus
+from moe_kernels.recipes.io import checkpoint
+from moe_kernels.recipes.io.checkpoint import saved_steps
+from moe_kernels.recipes.train.trainer import Trainer
 from tests.recipes.runs import MICRO, column, command, records, snapshot, train
 
 pytestmark = pytest.mark.usefixtures("no_picture")
@@ -92,7 +93,7 @@ def _killed_in_save(folder, call):
 @pytest.mark.parametrize(("call", "kept"), [(1, []), (2, [2])])
 def test_a_kill_during_a_save_loses_nothing_saved(call, kept, whole, tmp_path):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "moe_kernels.recipes.run", "torch._dynamo"])
+    context.set_forkserver_preload([__name__, "moe_kernels.recipes.train.run", "torch._dynamo"])
     process = context.Process(target=_killed_in_save, args=(tmp_path, call))
     process.start()
     process.join()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_kernels.recipes.settings import KEYS, SHIPPED, read_recipe
+from moe_kernels.recipes.config.settings import KEYS, SHIPPED, read_recipe
 from moe_kernels.recipes.sizes import measure
 from tests.recipes.runs import MICRO, command, recipe
 

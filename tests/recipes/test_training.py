@@ -10,12 +10,12 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from moe_kernels.backends import requested_backend
-from moe_kernels.recipes import hardware
-from moe_kernels.recipes.metrics import read_metrics
-from moe_kernels.recipes.optimizer import learning_rate
-from moe_kernels.recipes.ranks import Ranks
+from moe_kernels.recipes.io.metrics import read_metrics
 from moe_kernels.recipes.sizes import measure
-from moe_kernels.recipes.trainer import Trainer
+from moe_kernels.recipes.train import hardware
+from moe_kernels.recipes.train.optimizer import learning_rate
+from moe_kernels.recipes.train.ranks import Ranks
+from moe_kernels.recipes.train.trainer import Trainer
 from tests.recipes.runs import MICRO, column, command, recipe, records, snapshot, train
 
 NO_BALANCE = ("--router.global_balance_loss", 0)  # that loss depends on how a batch is split

@@ -7,7 +7,7 @@ from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from moe_kernels.recipes.metrics import read_metrics
+from moe_kernels.recipes.io.metrics import read_metrics
 
 
 def draw(folder: Path) -> None:

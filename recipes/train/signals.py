@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from moe_kernels.recipes.ranks import Ranks
+from moe_kernels.recipes.train.ranks import Ranks
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

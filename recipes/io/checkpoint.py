@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from moe_kernels.recipes.errors import InputError
-from moe_kernels.recipes.files import read_json, rename_durably, write_json
-from moe_kernels.recipes.ranks import Ranks
+from moe_kernels.recipes.io.files import read_json, rename_durably, write_json
+from moe_kernels.recipes.train.ranks import Ranks
 
 FORMAT = 1
 _MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -9,13 +9,13 @@ from pathlib import Path
 from torch import Tensor
 from tqdm import tqdm
 
-from moe_kernels.recipes import checkpoint
-from moe_kernels.recipes.batches import Batches
-from moe_kernels.recipes.config import Recipe
+from moe_kernels.recipes.config.recipe import Recipe
+from moe_kernels.recipes.data.batches import Batches
 from moe_kernels.recipes.errors import DivergedError, InputError
-from moe_kernels.recipes.metrics import MetricsLog, Record
-from moe_kernels.recipes.signals import caught_signals, signal_on_any_rank
-from moe_kernels.recipes.trainer import Trainer
+from moe_kernels.recipes.io import checkpoint
+from moe_kernels.recipes.io.metrics import MetricsLog, Record
+from moe_kernels.recipes.train.signals import caught_signals, signal_on_any_rank
+from moe_kernels.recipes.train.trainer import Trainer
 
 
 def _due(step: int, every: int) -> bool:

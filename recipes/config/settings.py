@@ -9,16 +9,16 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_type_hints
 
-from moe_kernels.recipes.config import Recipe
+from moe_kernels.recipes.config.recipe import Recipe
 from moe_kernels.recipes.errors import InputError, nearest
-from moe_kernels.recipes.files import check_format, open_text
+from moe_kernels.recipes.io.files import check_format, open_text
 
 Settings = dict[str, Any]
 
 FORMAT = 1
 SECTIONS = get_type_hints(Recipe)
 KEYS = {f"{name}.{field.name}": field for name, section in SECTIONS.items() for field in fields(section)}
-SHIPPED = {path.stem: path for path in sorted((Path(__file__).parent / "configs").glob("*.toml"))}
+SHIPPED = {path.stem: path for path in sorted((Path(__file__).parents[1] / "configs").glob("*.toml"))}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from moe_kernels.recipes.config import Recipe
+from moe_kernels.recipes.config.recipe import Recipe
+from moe_kernels.recipes.config.scaling import scaled
+from moe_kernels.recipes.config.settings import Settings, find_recipe, read_recipe, to_recipe, to_settings
 from moe_kernels.recipes.errors import InputError
-from moe_kernels.recipes.files import read_json, write_json
-from moe_kernels.recipes.scaling import scaled
-from moe_kernels.recipes.settings import Settings, find_recipe, read_recipe, to_recipe, to_settings
+from moe_kernels.recipes.io.files import read_json, write_json
 
 log = logging.getLogger(__name__)
 

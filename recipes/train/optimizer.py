@@ -6,7 +6,7 @@ from collections import defaultdict
 from torch import nn
 from torch.optim import AdamW
 
-from moe_kernels.recipes.config import TrainConfig
+from moe_kernels.recipes.config.recipe import TrainConfig
 
 
 def build_optimizer(model: nn.Module, config: TrainConfig) -> AdamW:

@@ -10,19 +10,19 @@ import torch
 
 from moe_kernels import use_backend
 from moe_kernels.backends import AUTOMATIC, default_backend
-from moe_kernels.recipes.batches import split
-from moe_kernels.recipes.checkpoint import saved_steps
-from moe_kernels.recipes.corpus import BYTE_VALUES, open_corpus
+from moe_kernels.recipes.data.batches import split
+from moe_kernels.recipes.data.corpus import BYTE_VALUES, open_corpus
 from moe_kernels.recipes.errors import InputError
-from moe_kernels.recipes.hardware import peak_flops
-from moe_kernels.recipes.loop import Loop
-from moe_kernels.recipes.metrics import read_metrics
-from moe_kernels.recipes.picture import draw
-from moe_kernels.recipes.preflight import check_run
-from moe_kernels.recipes.ranks import join
-from moe_kernels.recipes.run_folder import Request, claim_folder
+from moe_kernels.recipes.io.checkpoint import saved_steps
+from moe_kernels.recipes.io.metrics import read_metrics
+from moe_kernels.recipes.io.picture import draw
+from moe_kernels.recipes.io.run_folder import Request, claim_folder
 from moe_kernels.recipes.sizes import measure
-from moe_kernels.recipes.trainer import Trainer
+from moe_kernels.recipes.train.hardware import peak_flops
+from moe_kernels.recipes.train.loop import Loop
+from moe_kernels.recipes.train.preflight import check_run
+from moe_kernels.recipes.train.ranks import join
+from moe_kernels.recipes.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
 

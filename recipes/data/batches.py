@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moe_kernels.recipes.config import Recipe
-from moe_kernels.recipes.corpus import Corpus
+from moe_kernels.recipes.config.recipe import Recipe
+from moe_kernels.recipes.data.corpus import Corpus
 from moe_kernels.recipes.errors import InputError
 
 

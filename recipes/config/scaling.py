@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from moe_kernels.recipes.config import Recipe
-from moe_kernels.recipes.corpus import BYTE_VALUES
-from moe_kernels.recipes.settings import Settings, to_settings
+from moe_kernels.recipes.config.recipe import Recipe
+from moe_kernels.recipes.config.settings import Settings, to_settings
+from moe_kernels.recipes.data.corpus import BYTE_VALUES
 
 
 class Scale(NamedTuple):

@@ -6,9 +6,9 @@ from torch.distributed.fsdp import fully_shard
 
 from moe_kernels.modules import MoELayer
 from moe_kernels.modules.parallel import expert_parallel
-from moe_kernels.recipes.config import Recipe
+from moe_kernels.recipes.config.recipe import Recipe
 from moe_kernels.recipes.decoder import Block, Decoder
-from moe_kernels.recipes.ranks import Ranks
+from moe_kernels.recipes.train.ranks import Ranks
 
 
 def build_model(recipe: Recipe, ranks: Ranks) -> Decoder:

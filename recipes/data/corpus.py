@@ -17,9 +17,9 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from moe_kernels.recipes.config import DataConfig
+from moe_kernels.recipes.config.recipe import DataConfig
 from moe_kernels.recipes.errors import InputError
-from moe_kernels.recipes.files import open_text
+from moe_kernels.recipes.io.files import open_text
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from moe_kernels.modules import aux_loss, routing_statistics, update_balance
 from moe_kernels.modules.parallel import clip_grad_norm_
-from moe_kernels.recipes.config import Recipe, TrainConfig
-from moe_kernels.recipes.metrics import Record
-from moe_kernels.recipes.optimizer import build_optimizer, learning_rate
-from moe_kernels.recipes.placement import build_model
-from moe_kernels.recipes.ranks import Ranks
+from moe_kernels.recipes.config.recipe import Recipe, TrainConfig
+from moe_kernels.recipes.io.metrics import Record
+from moe_kernels.recipes.train.optimizer import build_optimizer, learning_rate
+from moe_kernels.recipes.train.placement import build_model
+from moe_kernels.recipes.train.ranks import Ranks
 
 _TEMPERATURE = 0.7
 

@@ -3,12 +3,12 @@
 from importlib.util import find_spec
 
 from moe_kernels.backends import AUTOMATIC, obstacle
-from moe_kernels.recipes.config import Recipe
+from moe_kernels.recipes.config.recipe import Recipe
 from moe_kernels.recipes.errors import InputError
-from moe_kernels.recipes.hardware import memory_bytes
-from moe_kernels.recipes.ranks import Ranks
 from moe_kernels.recipes.sizes import Sizes, in_units
-from moe_kernels.recipes.trainer import matmul_dtype
+from moe_kernels.recipes.train.hardware import memory_bytes
+from moe_kernels.recipes.train.ranks import Ranks
+from moe_kernels.recipes.train.trainer import matmul_dtype
 
 
 def check_run(recipe: Recipe, sizes: Sizes, ranks: Ranks) -> None:

@@ -1,0 +1,1 @@
+"""What a recipe may say, and where its settings come from."""

@@ -1,0 +1,1 @@
+"""A run: its ranks, model, optimizer and steps."""
