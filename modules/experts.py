@@ -1,12 +1,36 @@
 """The feed-forward networks of a layer: the routed experts, and the one that every token shares."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from moe_kernels import ClampedSwiGLU, expert_ffn, grouped_matmul_slice_m
-from moe_kernels.experts.activations import resolve_activation
+from moe_kernels import ClampedSwiGLU
+from moe_kernels.experts import Experts, Projection
+from moe_kernels.experts.activations import activate, resolve_activation
 from moe_kernels.modules.settings import check_sizes
-from moe_kernels.ops.checks import check_shapes
+
+
+def read_projection(module: nn.Module, weight: Tensor, bias: Tensor | None, adapter: str) -> Projection:
+    """A projection of an experts module, with the adapter that the module may hold under that name."""
+    child: Any = module._modules.get(adapter)
+    return Projection(weight, bias, None if child is None else child.low_rank())
+
+
+def run_experts(
+    module: nn.Module,
+    experts: Experts,
+    x: Tensor,
+    expert_ids: Tensor,
+    topk_weights: Tensor,
+    shared: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """The forward pass of an experts module, ours or a host's: through its dispatcher, if it has one."""
+    if (dispatcher := getattr(module, "dispatcher", None)) is not None:
+        return dispatcher(experts, x, expert_ids, topk_weights, shared)
+    out = experts.routed(x, expert_ids, topk_weights)
+    return out if shared is None else out + shared(x)
 
 
 class GroupedExpertFFN(nn.Module):
@@ -18,7 +42,10 @@ class GroupedExpertFFN(nn.Module):
         gate_up_proj_bias: `[E, 2I]` or `[E, I]`; None without `bias`.
         down_proj_bias: `[E, H]`; None without `bias`.
         activation, low_memory: as in `expert_ffn`.
+        dispatcher: set by `expert_parallel`; None while all experts are here.
     """
+
+    dispatcher: Any = None
 
     def __init__(
         self,
@@ -54,7 +81,10 @@ class GroupedExpertFFN(nn.Module):
     @torch.no_grad()
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Draw each expert's weights as `nn.Linear` does, and zero the biases."""
-        gate_up, down, *biases = self.tensors()
+        gate_up, down, *biases = tensors = self.tensors()
+        if self.dispatcher is not None and not down.is_meta:
+            generator = self.dispatcher.generator(down, generator)
+            gate_up, down, *biases = (None if t is None else t.to_local() for t in tensors)  # type: ignore
         for weight in (gate_up, down):
             bound = weight.shape[2] ** -0.5
             nn.init.uniform_(weight, -bound, bound, generator)
@@ -62,28 +92,29 @@ class GroupedExpertFFN(nn.Module):
             if bias is not None:
                 nn.init.zeros_(bias)
 
-    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        """The fused step: `x [..., H]` through the experts `expert_ids [..., K]`, summed by `weights`."""
+    def read(self) -> Experts:
+        """The experts as the step takes them."""
         gate_up, down, gate_up_bias, down_bias = self.tensors()
-        return expert_ffn(
-            x,
-            gate_up,
-            down,
-            expert_ids,
-            weights,
-            activation=self.activation,
-            gate_up_bias=gate_up_bias,
-            down_bias=down_bias,
+        return Experts(
+            read_projection(self, gate_up, gate_up_bias, "lora_up"),
+            read_projection(self, down, down_bias, "lora_down"),
+            resolve_activation(self.activation),
             low_memory=self.low_memory,
         )
 
+    def forward(
+        self, x: Tensor, expert_ids: Tensor, weights: Tensor, shared: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
+        """`x [..., H]` through the experts `expert_ids [..., K]`, summed by `weights`, plus `shared(x)`."""
+        return run_experts(self, self.read(), x, expert_ids, weights, shared)
+
     def on_sorted(self, rows: Tensor, group_ends: Tensor) -> Tensor:
         """Each expert on its part of `rows [R, H]`, as `group_ends [E]` marks it. Later rows give zeros."""
-        gate_up, down, gate_up_bias, down_bias = self.tensors()
-        check_shapes(down_proj=(down, "E H I"), rows=(rows, "R H"), group_ends=(group_ends, "E"))
-        pre = grouped_matmul_slice_m(rows, gate_up.mT, group_ends, bias=gate_up_bias)
-        act = resolve_activation(self.activation)(pre)
-        return grouped_matmul_slice_m(act, down.mT, group_ends, bias=down_bias)
+        if self.dispatcher is not None:  # sorted rows have no way to other ranks
+            raise TypeError(
+                "on_sorted does not work after expert_parallel: call experts(x, expert_ids, weights)"
+            )
+        return self.read().sorted(rows, group_ends)
 
     def extra_repr(self) -> str:
         return (
@@ -114,5 +145,5 @@ class SharedExpert(nn.Module):
         self.gate = nn.Linear(hidden_size, 1, False, device, dtype) if gate else None
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.down_proj(resolve_activation(self.activation)(self.gate_up_proj(x)))
+        out = self.down_proj(activate(self.activation, self.gate_up_proj(x)))
         return out if self.gate is None else out * self.gate(x).sigmoid()

@@ -115,6 +115,10 @@ class MoELayer(nn.Module):
 
     def mix(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         """The routed experts' result plus the shared expert's."""
+        if (
+            getattr(self.experts, "dispatcher", None) is not None
+        ):  # runs the shared expert while tokens travel
+            return self.experts(x, expert_ids, weights, self.shared)
         out = self.experts(x, expert_ids, weights)
         return out if self.shared is None else out + self.shared(x)
 

@@ -2,7 +2,7 @@
 
 from moe_kernels import _startup  # noqa: F401
 from moe_kernels.backends import use_backend
-from moe_kernels.experts import expert_ffn
+from moe_kernels.experts import expert_ffn, expert_ffn_sorted
 from moe_kernels.experts.activations import ClampedSwiGLU
 from moe_kernels.ops import flops  # noqa: F401  (registers the formulas)
 from moe_kernels.ops.cat import strided_cat
@@ -13,6 +13,7 @@ from moe_kernels.ops.sort import radix_sort
 __all__ = [
     "ClampedSwiGLU",
     "expert_ffn",
+    "expert_ffn_sorted",
     "grouped_matmul_slice_k",
     "grouped_matmul_slice_m",
     "permute",

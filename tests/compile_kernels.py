@@ -12,6 +12,7 @@ import sys
 import tempfile
 import types
 import warnings
+from unittest import mock
 
 import torch
 import triton
@@ -21,7 +22,7 @@ from moe_kernels import ClampedSwiGLU
 from moe_kernels.backends.protocol import Plan
 from moe_kernels.backends.triton import TritonBackend, launch
 from moe_kernels.experts.activations import resolve_activation
-from moe_kernels.experts.step import Inputs, Step
+from moe_kernels.experts.step import Options, Step
 from moe_kernels.ops.permutation import fake_plan
 
 # Bytes of shared memory that one program may use, from the CUDA programming guide.
@@ -82,13 +83,20 @@ def step(
         )
 
     x, pre = empty(4096, hidden, dtype=dtype), activation.parts * ffn
-    biases = [empty(experts, width, dtype=dtype) if bias else None for width in (pre, hidden)]
-    inputs = Inputs(x, empty(4096, 8, dtype=torch.float32), weight(pre, hidden), weight(hidden, ffn), *biases)
-    plan = Plan(*fake_plan(empty(4096, 8, dtype=torch.int64), experts))
-    work = Step(kernels, inputs, activation, plan, add=empty(experts, dtype=torch.bool) if add else None)
-    wanted = [name for name, value in inputs._asdict().items() if value is not None]
-    d_pre = work.backward_down(x, work.forward(keep_pre=True)[1], wanted, {})
-    work.backward_up(d_pre, wanted, {})
+    tensors = {"x": x, "topk_weights": empty(4096, 8, dtype=torch.float32)}
+    tensors |= {"up.weight": weight(pre, hidden), "down.weight": weight(hidden, ffn)}
+    if bias:
+        tensors |= {
+            "up.bias": empty(experts, pre, dtype=dtype),
+            "down.bias": empty(experts, hidden, dtype=dtype),
+        }
+    wanted = list(tensors)
+    tensors |= Plan(*fake_plan(empty(4096, 8, dtype=torch.int64), experts))._asdict()
+    with mock.patch("moe_kernels.experts.step.get_backend", lambda *_: kernels):
+        work = Step(tensors, Options("", True, False, "", "", 1.0, 1.0, activation), wanted)
+    work.add = empty(experts, dtype=torch.bool) if add else None
+    tensors |= work.forward()[1]
+    work.backward_up(work.backward_down(x))
 
 
 def ordering(kernels):

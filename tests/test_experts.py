@@ -4,9 +4,6 @@ import pytest
 import torch
 
 from moe_kernels import ClampedSwiGLU, expert_ffn, use_backend
-from moe_kernels.experts.activations import resolve_activation, to_op_arguments
-from moe_kernels.experts.ops import backward_op, forward_op
-from moe_kernels.experts.step import Inputs
 from tests.cases import check_step, make_case, poison_free_memory, run_step, trained
 from tests.oracle import GATED, PLAIN, assert_close, expert_loop
 
@@ -157,18 +154,6 @@ def test_a_gradient_without_memory_of_its_own(backend, device):
     assert not d_x.any()
 
 
-def test_opcheck(backend, device):
-    case = make_case(device, tokens=5, hidden=8, ffn=4, experts=2, bias=True)
-    inputs, rest = [case[name] for name in Inputs._fields], to_op_arguments(resolve_activation("swiglu"))
-    arguments = *inputs, case["expert_ids"], 10, *rest, True, False, backend
-    torch.library.opcheck(forward_op, arguments)
-    with torch.no_grad():
-        out, pre, *plan = forward_op(*arguments)
-    inputs = [tensor.detach() for tensor in inputs]
-    for stage, grad, saved in [("down", out, pre), ("up", pre, None)]:
-        torch.library.opcheck(backward_op, (stage, grad, saved, inputs, plan, [True] * 6, *rest, backend))
-
-
 def test_a_graph_exported_without_gradients_still_gives_them():
     case = make_case("cpu")
     frozen = {name: value.detach() for name, value in case.items()}
@@ -274,6 +259,8 @@ def test_a_second_derivative_is_refused_and_never_wrong(low_memory):
         ("activation", lambda _: "swish", ValueError),
         ("activation", lambda _: torch.relu, TypeError),
         ("max_rows", lambda _: -1, ValueError),
+        ("max_rows", lambda _: 2.5, TypeError),
+        ("max_rows", lambda _: True, TypeError),
     ],
 )
 def test_errors_name_the_argument(name, change, error):

@@ -8,19 +8,17 @@ import pytest
 
 from tests.hf_models import FAMILIES, assert_same, experts_of, results, strengthen, tiny_model, token_ids
 
-from moe_kernels.modules.integrations.transformers import experts as hf  # isort: skip  (after the import that skips without transformers)
+from moe_kernels.modules.integrations.transformers import experts as hf  # isort: skip
 
-UNFUSED = {"ergo", "inkling2", "inkling2_loop", "muse_spark"}
+UNFUSED = {"inkling2", "inkling2_loop"}
 PAGE = Path(__file__).parents[1] / "docs" / "transformers.md"
 
 
 @pytest.mark.filterwarnings("ignore:moe_kernels.*runs unfused")
 @pytest.mark.parametrize("family", FAMILIES)
-def test_family_matches_eager(family, device, monkeypatch):
+def test_family_matches_eager(family, device):
     hf.register()
     model, ids = strengthen(tiny_model(family)).to(device).eval(), token_ids(device)
-    fused_calls, expert_ffn = [], hf.expert_ffn
-    monkeypatch.setattr(hf, "expert_ffn", lambda *a, **k: fused_calls.append(1) or expert_ffn(*a, **k))
 
     def run(implementation):
         model.set_experts_implementation(implementation)
@@ -32,7 +30,7 @@ def test_family_matches_eager(family, device, monkeypatch):
         del want[name], got[name]  # gradients that cancel, and leave only rounding
     assert any(name.endswith("down_proj") for name in want)
     assert_same(got, want)
-    assert bool(fused_calls) == (family not in UNFUSED)
+    assert any(hf.fused_activation(experts) for experts in experts_of(model)) == (family not in UNFUSED)
 
 
 def test_the_docs_list_every_family():

@@ -11,9 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from moe_kernels import ClampedSwiGLU, permute, unpermute
-from moe_kernels.experts.activations import resolve_activation, to_op_arguments
 from moe_kernels.modules import GroupedExpertFFN, MoELayer, lora
-from moe_kernels.modules.lora import step as lora_step
 from tests.cases import poison_free_memory
 from tests.oracle import TOLERANCE, assert_close, expert_loop
 from tests.test_pytorch_flops import flops
@@ -112,18 +110,6 @@ def sorted_rows(x, ids):
     return rows, plan.group_ends
 
 
-def test_the_ops_agree_with_their_fake_twins():
-    experts, (x, ids, weights) = attach_trained(GroupedExpertFFN(16, 12, 4)), routed("cpu")
-    factors = [p for p in experts.parameters() if p.requires_grad]
-    inputs = [x, weights, *factors, *experts.tensors()]
-    rest = [*to_op_arguments(resolve_activation("swiglu")), "reference"]
-    checks = "test_schema", "test_faketensor"
-    torch.library.opcheck(lora_step.forward_op, (*inputs, ids, *rest), test_utils=checks)
-    with torch.no_grad():
-        out, *kept = lora_step.forward_op(*inputs, ids, *rest)
-        torch.library.opcheck(lora_step.backward_op, (out, inputs, kept, True, *rest), test_utils=checks)
-
-
 def test_on_sorted_uses_the_adapters(device):
     experts = attach_trained(GroupedExpertFFN(16, 12, 4, device=device))
 
@@ -152,7 +138,7 @@ def test_compiles_to_one_graph(low_memory, device):
 
 
 def test_nothing_of_a_weights_size_is_built(device):
-    experts = attach_trained(GroupedExpertFFN(16, 40, 4, device=device))
+    experts = attach_trained(GroupedExpertFFN(32, 40, 4, device=device))
     stored, sizes = {p.data_ptr() for p in experts.parameters()}, []
 
     class Watch(TorchDispatchMode):
@@ -164,7 +150,7 @@ def test_nothing_of_a_weights_size_is_built(device):
             return out
 
     with Watch():
-        experts(*routed(device)).sum().backward()
+        experts(*routed(device, hidden=32)).sum().backward()
         lora.merge(experts)
     assert 0 < max(sizes) < experts.down_proj.numel()
 

@@ -171,7 +171,7 @@ def keeping(*names):
 @pytest.mark.parametrize("kind", ["fused", "low_memory", "lora"])
 @pytest.mark.parametrize(
     "options",
-    [{"use_reentrant": True}, {"use_reentrant": False}, keeping(), keeping("expert_ffn", "lora_ffn")],
+    [{"use_reentrant": True}, {"use_reentrant": False}, keeping(), keeping("expert_ffn")],
     ids=["reentrant", "non-reentrant", "selective-nothing", "selective-matmuls"],
 )
 def test_checkpointing_changes_no_gradient(options, kind, device):

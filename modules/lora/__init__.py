@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from moe_kernels.modules.experts import GroupedExpertFFN
 from moe_kernels.modules.lora import file as lora_file
 from moe_kernels.modules.lora.adapter import Adapter
-from moe_kernels.modules.lora.ffn import AdaptedExpertFFN
 from moe_kernels.modules.settings import check_factors, check_model, check_sizes
 from moe_kernels.ops.checks import FLOATS, check_dtype
 
@@ -91,8 +90,6 @@ def merge(model: nn.Module) -> None:
         parent, _, side = name.rpartition(".")
         delattr(model.get_submodule(parent), side)
     for experts in _experts(model).values():
-        if isinstance(experts, AdaptedExpertFFN):
-            experts.__class__ = GroupedExpertFFN  # type: ignore[assignment]
         for key in [key for key, hook in experts._forward_pre_hooks.items() if hook is _require_our_forward]:
             del experts._forward_pre_hooks[key]
 
@@ -154,9 +151,7 @@ def _check_whole(name: str, weight: Tensor) -> None:
 def _install(model: nn.Module, adapters: dict[str, Adapter], freeze_rest: bool) -> None:
     for experts in _experts(model).values():
         experts.requires_grad_(False)
-        if isinstance(experts, GroupedExpertFFN):
-            experts.__class__ = AdaptedExpertFFN
-        else:
+        if not isinstance(experts, GroupedExpertFFN):
             from moe_kernels.modules.integrations.transformers import experts as hf  # an optional library
 
             hf.register()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from moe_kernels import grouped_matmul_slice_m
+from moe_kernels.experts import LowRank
 
 
 class Adapter(nn.Module):
@@ -27,22 +27,17 @@ class Adapter(nn.Module):
         nn.init.uniform_(self.a, -bound, bound)
         nn.init.zeros_(self.b)
 
-    def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """`a`, and `b` with the scale in it."""
-        return self.a.to(dtype), (self.b * (self.alpha / self.rank)).to(dtype)
-
-    def forward(self, rows: Tensor, group_ends: Tensor) -> Tensor:
-        """What the change adds to the product of `rows [R, in]`, which are in expert order."""
-        a, b = self.factors(rows.dtype)
-        return grouped_matmul_slice_m(grouped_matmul_slice_m(rows, a.mT, group_ends), b.mT, group_ends)
+    def low_rank(self) -> LowRank:
+        """The adapter as the step takes it."""
+        return LowRank(self.a, self.b if self.alpha == self.rank else self.b * (self.alpha / self.rank))
 
     @torch.no_grad()
     def add_to(self, weight: Tensor) -> None:
         """Add the change to `weight [E, out, in]` in place, an expert at a time and with one rounding."""
         wide = torch.promote_types(weight.dtype, torch.float32)
         with torch.autocast(weight.device.type, enabled=False):
-            for matrix, a, b in zip(weight, *self.factors(wide), strict=True):
-                matrix.copy_(torch.addmm(matrix.to(wide), b, a))
+            for matrix, a, b in zip(weight, *self.low_rank(), strict=True):
+                matrix.copy_(torch.addmm(matrix.to(wide), b.to(wide), a.to(wide)))
 
     def extra_repr(self) -> str:
         return f"rank={self.rank}, alpha={self.alpha}"

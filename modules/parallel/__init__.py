@@ -1,6 +1,5 @@
-"""Expert parallelism: `experts` holds a rank's share, `dispatch` routes to it, `transfer` moves the rows."""
+"""Expert parallelism: `dispatcher` runs a rank's share, `dispatch` routes to it, `transfer` moves rows."""
 
-from types import MethodType
 from typing import TypeVar
 
 from torch import Tensor, nn
@@ -8,9 +7,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from moe_kernels.modules.experts import GroupedExpertFFN
-from moe_kernels.modules.layer import MoELayer
 from moe_kernels.modules.parallel.clip import clip_grad_norm_
-from moe_kernels.modules.parallel.experts import ShardedExperts
+from moe_kernels.modules.parallel.dispatcher import AllToAll
 from moe_kernels.modules.settings import check_model
 
 __all__ = ["clip_grad_norm_", "expert_parallel"]
@@ -52,10 +50,7 @@ def expert_parallel(model: Model, mesh: DeviceMesh) -> Model:
                 shard = distribute_tensor(whole.detach(), mesh, [Shard(0)])
                 sharded[whole] = nn.Parameter(shard, whole.requires_grad)
             setattr(experts, name, sharded[whole])
-        experts.__class__, experts.mesh = ShardedExperts, mesh  # type: ignore[assignment]
-    for layer in (module for module in model.modules() if isinstance(module, MoELayer)):
-        if type(layer).mix is MoELayer.mix and layer.experts in found.values():
-            layer.mix = MethodType(_overlapped_mix, layer)  # type: ignore[method-assign]
+        experts.dispatcher = AllToAll(mesh)
     return model
 
 
@@ -66,10 +61,7 @@ def _check_shardable(name: str, experts: GroupedExpertFFN, ranks: int) -> None:
         raise TypeError(
             f"{name} must be a plain GroupedExpertFFN to be sharded, got {type(experts).__name__}"
         )
+    if "lora_up" in experts._modules:
+        raise TypeError(f"{name} must be a plain GroupedExpertFFN to be sharded, but it has adapters")
     if experts.num_experts % ranks:
         raise ValueError(f"{name} has {experts.num_experts} experts, which do not divide over {ranks} ranks")
-
-
-def _overlapped_mix(layer: MoELayer, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-    """`MoELayer.mix`, with the shared expert run while the tokens travel."""
-    return layer.experts(x, expert_ids, weights, layer.shared)

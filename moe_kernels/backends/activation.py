@@ -10,13 +10,23 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
-# name -> (f(x), (grad, x) -> grad * f'(x)). A back end may add its own spelling of one.
-FUNCTIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
-    "silu": (F.silu, aten.silu_backward),
-    "gelu": (F.gelu, aten.gelu_backward),
-    "gelu_tanh": (partial(F.gelu, approximate="tanh"), partial(aten.gelu_backward, approximate="tanh")),
-    "relu": (F.relu, lambda grad, x: grad * (x > 0)),
-    "relu2": (lambda x: F.relu(x).square(), lambda grad, x: 2 * grad * F.relu(x)),
+
+class Function(NamedTuple):
+    """An elementwise function."""
+
+    value: Callable[[Tensor], Tensor]
+    backward: Callable[[Tensor, Tensor], Tensor]  # (grad, x) -> grad * f'(x)
+
+
+FUNCTIONS = {
+    "identity": Function(lambda x: x, lambda grad, x: grad),
+    "silu": Function(F.silu, aten.silu_backward),
+    "gelu": Function(F.gelu, aten.gelu_backward),
+    "gelu_tanh": Function(
+        partial(F.gelu, approximate="tanh"), partial(aten.gelu_backward, approximate="tanh")
+    ),
+    "relu": Function(F.relu, lambda grad, x: grad * (x > 0)),
+    "relu2": Function(lambda x: F.relu(x).square(), lambda grad, x: 2 * grad * F.relu(x)),
 }
 
 
@@ -45,8 +55,8 @@ class Activation(NamedTuple):
         """A column's gate and up values lie in different halves of `pre`."""
         return self.gated and not self.interleaved
 
-    def __call__(self, pre: Tensor) -> Tensor:
-        value = FUNCTIONS[self.function][0]
+    def __call__(self, pre: Tensor, functions: dict[str, Function] = FUNCTIONS) -> Tensor:
+        value = functions[self.function].value
         if not self.gated:
             return value(pre)
         gate, up = self._split(pre)
@@ -55,9 +65,9 @@ class Activation(NamedTuple):
         gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         return gate * torch.sigmoid(self.alpha * gate) * (up + self.up_offset)
 
-    def backward(self, grad: Tensor, pre: Tensor) -> Tensor:
+    def backward(self, grad: Tensor, pre: Tensor, functions: dict[str, Function] = FUNCTIONS) -> Tensor:
         """The gradient of `pre`, from that of the result."""
-        value, derivative = FUNCTIONS[self.function]
+        value, derivative = functions[self.function]
         if not self.gated:
             return derivative(grad, pre)
         gate, up = self._split(pre)
@@ -73,3 +83,6 @@ class Activation(NamedTuple):
         if self.interleaved:
             return pre.unflatten(-1, (pre.shape[-1] // 2, 2)).unbind(-1)
         return pre.unflatten(-1, (2, pre.shape[-1] // 2)).unbind(-2)
+
+
+IDENTITY = Activation("identity", gated=False)

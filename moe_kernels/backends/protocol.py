@@ -4,14 +4,15 @@ A slot is one of a token's K choices of expert, numbered t * K + k. Rows are the
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from moe_kernels.backends.activation import Activation
+from moe_kernels.quant.encoded import Encoded
 
-Groups = Any  # a back end's own form of `group_ends`, made by `Backend.groups` and read by its matmuls
+Operand = Tensor | Encoded  # a matmul's input: plain numbers, or a format's with their scales
 
 
 class Plan(NamedTuple):
@@ -21,6 +22,40 @@ class Plan(NamedTuple):
     tokens: Tensor  # [T * K]  row -> token, or -1 past the last group
     inverse: Tensor  # [T, K]  slot -> row, or -1 for no expert
     group_ends: Tensor  # [E]  running totals of the rows per expert
+
+
+class Groups(NamedTuple):
+    """`group_ends` as one back end's matmuls read them. `Backend.groups` makes it."""
+
+    table: Tensor
+    zero_rest: bool
+
+
+class Product(NamedTuple):
+    """A slice-M product: for each group g's rows, `a[tokens] @ b[g] + low_a @ low_b[g] + bias[g]`.
+
+    The low-rank term is an adapter's. Its factors have the result's dtype, and its rank is a multiple of 8.
+    """
+
+    a: Tensor  # [R, K], or [T, K] with `tokens`
+    b: Operand  # [G, K, N]
+    tokens: Tensor | None = None  # [R]
+    bias: Tensor | None = None  # [G, N]
+    low_a: Tensor | None = None  # [R, rank], never gathered
+    low_b: Tensor | None = None  # [G, rank, N]
+
+    @property
+    def rows(self) -> int:
+        """R."""
+        return (self.a if self.tokens is None else self.tokens).shape[0]
+
+
+class Destination(NamedTuple):
+    """Where slice-K's products go: `out[g] = factor * product`, or `+=` where `add[g]` is set."""
+
+    out: Tensor  # [G, M, N], of any float dtype
+    add: Tensor | None = None  # [G] bool
+    factor: float = 1.0
 
 
 def shorten(plan: Plan, rows: int) -> Plan:
@@ -34,7 +69,7 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class Backend(Protocol):
-    """The kernels. Every result is a new contiguous tensor unless `out` is given."""
+    """The kernels. Every result is a new contiguous tensor unless a place for it is given."""
 
     def sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
         """Sort each row of `keys [R, N]` stably: the values, and their int64 indices."""
@@ -51,13 +86,13 @@ class Backend(Protocol):
     def plan(self, expert_ids: Tensor, num_experts: int) -> Plan:
         """Sort the slots of `expert_ids [T, K]` stably by expert."""
 
-    def gather(self, x: Tensor, index: Tensor, scale: Tensor | None = None) -> Tensor:
-        """`x[index] * scale[:, None]`, with a row of zeros for an index outside `x`."""
+    def gather(self, x: Tensor, index: Tensor, factors: Tensor | None = None) -> Tensor:
+        """`x[index] * factors[:, None]`, with a row of zeros for an index outside `x`."""
 
     def combine(
-        self, rows: Tensor, inverse: Tensor, weights: Tensor | None, add_to: Tensor | None = None
+        self, rows: Tensor, inverse: Tensor, topk_weights: Tensor | None, add_to: Tensor | None = None
     ) -> Tensor:
-        """The sum over k of `weights[t, k] * rows[inverse[t, k]]`, skipping an index outside `rows`.
+        """The sum over k of `topk_weights[t, k] * rows[inverse[t, k]]`, skipping an index outside `rows`.
 
         With `add_to`, a contiguous tensor of the sum's type, the sum is added to that and it is returned.
         """
@@ -65,61 +100,27 @@ class Backend(Protocol):
     def groups(self, group_ends: Tensor, rows: int, zero_rest: bool = False) -> Groups:
         """Prepare running totals for the matmuls: each is held between the one before it and `rows`.
 
-        Slice-M leaves the rows past the last group unwritten, or with `zero_rest` makes them zeros.
+        Slice-M leaves the rows past the last group unwritten, or with `zero_rest` takes their product as 0.
         """
 
-    def slice_m(
-        self,
-        a: Tensor,
-        b: Tensor,
-        groups: Groups,
-        *,
-        tokens: Tensor | None = None,
-        bias: Tensor | None = None,
-        out_dtype: torch.dtype | None = None,
-    ) -> Tensor:
-        """Each group's rows of `a [R, K]`, or of `a[tokens]`, times `b[g] [K, N]` plus `bias[g]`."""
-
-    def slice_k(
-        self,
-        a: Tensor,
-        b: Tensor,
-        groups: Groups,
-        out: Tensor,
-        *,
-        tokens: Tensor | None = None,
-        add: Tensor | None = None,
-    ) -> None:
-        """`out[g] [M, N]` = `a [R, M]`, or `a[tokens]`, transposed, times `b [R, N]`, over the group's rows.
-
-        Where the bool `add[g]` is set, the product is added to what `out[g]` holds.
-        """
+    def slice_m(self, product: Product, groups: Groups, out_dtype: torch.dtype | None = None) -> Tensor:
+        """The product, `[R, N]`."""
 
     def up(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        groups: Groups,
-        activation: Activation,
-        *,
-        tokens: Tensor,
-        bias: Tensor | None,
-        keep_pre: bool,
+        self, product: Product, groups: Groups, activation: Activation, keep_pre: bool
     ) -> tuple[Tensor | None, Tensor]:
-        """`pre` = slice-M of `x[tokens]`, returned only if kept, and `activation(pre)`."""
+        """The product `pre`, returned only if kept, and `activation(pre)`."""
 
     def d_act(
-        self,
-        d_out: Tensor,
-        weight: Tensor,
-        groups: Groups,
-        activation: Activation,
-        *,
-        tokens: Tensor,
-        pre: Tensor,
-        scale: Tensor,
+        self, product: Product, groups: Groups, activation: Activation, pre: Tensor, row_weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Take `d` = slice-M of `d_out[tokens]` back through `scale[:, None] * activation(pre)`.
+        """Take the product, which has no bias, back through `row_weights[:, None] * activation(pre)`.
 
-        Returns the gradient of `pre`, that product itself, and the gradient of `scale [R]` in the sum's type.
+        Returns the gradient of `pre`, that weighted activation, and the gradient of `row_weights [R]` in the
+        sum's type.
         """
+
+    def slice_k(
+        self, a: Tensor, b: Tensor, groups: Groups, to: Destination, tokens: Tensor | None = None
+    ) -> None:
+        """Each group's rows of `a [R, M]`, or of `a[tokens]`, transposed, times its rows of `b [R, N]`."""

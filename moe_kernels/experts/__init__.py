@@ -1,22 +1,12 @@
-"""The fused expert step: `expert_ffn` checks, `eager` or `ops` ties it to autograd, `step` does the work."""
+"""The experts' step: `experts` checks and names its tensors, `autograd` ties it in, `step` does the work."""
 
-import torch
 from torch import Tensor
 
-from moe_kernels.backends import get_backend, requested_backend
-from moe_kernels.experts.activations import ClampedSwiGLU, resolve_activation, to_op_arguments
-from moe_kernels.experts.eager import EagerStep
-from moe_kernels.experts.ops import forward_op
-from moe_kernels.ops.checks import (
-    FLOATS,
-    INDICES,
-    check_dtype,
-    check_row_count,
-    check_shapes,
-    matmul_operands,
-)
-from moe_kernels.ops.library import observed
-from moe_kernels.ops.permutation import as_matrix
+from moe_kernels.experts.activations import ClampedSwiGLU, resolve_activation
+from moe_kernels.experts.experts import Experts
+from moe_kernels.experts.projection import GradientSink, LowRank, Projection
+
+__all__ = ["Experts", "GradientSink", "LowRank", "Projection", "expert_ffn", "expert_ffn_sorted"]
 
 
 def expert_ffn(
@@ -52,37 +42,35 @@ def expert_ffn(
     Returns:
         A tensor like `x`.
     """
-    act = resolve_activation(activation, interleaved)
-    pre_width = "2I" if act.gated else "I"
-    check_shapes(
-        x=(x, "... H"),
-        gate_up=(gate_up, f"E {pre_width} H"),
-        down=(down, "E H I"),
-        expert_ids=(expert_ids, "... K"),
-        weights=(weights, "... K"),
-        down_bias=(down_bias, "E H?"),
-    )
-    if gate_up.shape[1] != act.parts * down.shape[2] or gate_up.shape[0] == 0:
-        raise ValueError(
-            f"gate_up must have shape [E, {pre_width}, H] with E > 0 and I = {down.shape[2]} as in down, "
-            f"got {list(gate_up.shape)}"
-        )
-    if gate_up_bias is not None:
-        check_shapes(gate_up=(gate_up, f"E {pre_width} H"), gate_up_bias=(gate_up_bias, f"E {pre_width}"))
-    check_dtype("expert_ids", expert_ids.dtype, INDICES)
-    check_dtype("weights", weights.dtype, FLOATS)
-    check_row_count("expert_ids", expert_ids.numel())
-    if max_rows is not None and max_rows < 0:
-        raise ValueError(f"max_rows must not be negative, got {max_rows}")
-    x, *parameters = matmul_operands(
-        x=x, gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias
-    )
-    inputs, ids = (as_matrix(x), as_matrix(weights), *parameters), as_matrix(expert_ids)
-    rows = ids.numel() if max_rows is None else torch.sym_min(max_rows, ids.numel())
-    trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    backend, keep_pre = requested_backend(), trains and not low_memory
-    if not (low_memory or observed(*inputs, ids)):
-        out = EagerStep.apply(*inputs, (get_backend(backend, x.device, x.dtype), act, ids, rows, keep_pre))
-    else:
-        out = forward_op(*inputs, ids, rows, *to_op_arguments(act), keep_pre, low_memory, backend)[0]
-    return out if x.dim() == 2 else out.view(x.shape)
+    projections = Projection(gate_up, gate_up_bias), Projection(down, down_bias)
+    experts = Experts(*projections, resolve_activation(activation, interleaved), low_memory=low_memory)
+    return experts.routed(x, expert_ids, weights, max_rows)
+
+
+def expert_ffn_sorted(
+    rows: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    group_ends: Tensor,
+    weights: Tensor | None = None,
+    *,
+    activation: str | ClampedSwiGLU = "swiglu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    interleaved: bool = False,
+    low_memory: bool = False,
+    max_rows: int | None = None,
+) -> Tensor:
+    """`expert_ffn` on rows that are in expert order already. The arguments not listed here are the same.
+
+    Args:
+        rows: `[R, H]`.
+        group_ends: `[E]` running totals of the rows per expert. Each is held between the one before it and R.
+        weights: `[R]`, a factor for each row's result.
+
+    Returns:
+        `[R, H]`, with zeros past the last group, and past `max_rows`.
+    """
+    projections = Projection(gate_up, gate_up_bias), Projection(down, down_bias)
+    experts = Experts(*projections, resolve_activation(activation, interleaved), low_memory=low_memory)
+    return experts.sorted(rows, group_ends, weights, max_rows)

@@ -1,10 +1,13 @@
 """The activations that callers can ask for, and what each name means to the back ends."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from moe_kernels.backends.activation import Activation
+import torch
+from torch import Tensor
+
+from moe_kernels.backends import requested_backend
+from moe_kernels.backends.activation import FUNCTIONS, Activation
 
 ACTIVATIONS = {  # name -> (function, gated)
     "swiglu": ("silu", True),
@@ -51,12 +54,15 @@ def resolve_activation(activation: str | ClampedSwiGLU, interleaved: bool = Fals
     return Activation(function, gated, interleaved)
 
 
-def to_op_arguments(activation: Activation) -> tuple[str, list[float]]:
-    """The activation in types that a `torch.library` schema can carry."""
-    return activation.function, [float(value) for value in activation[1:]]
+def _gelu_by_erf(x: Tensor) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (0.5 * wide * (1 + torch.erf(wide * 0.5**0.5))).to(x.dtype)
 
 
-def from_op_arguments(function: str, settings: Sequence[float]) -> Activation:
-    """The inverse of `to_op_arguments`."""
-    gated, interleaved, clamped, limit, alpha, up_offset = settings
-    return Activation(function, bool(gated), bool(interleaved), bool(clamped), limit, alpha, up_offset)
+_ON_ASCEND = FUNCTIONS | {"gelu": FUNCTIONS["gelu"]._replace(value=_gelu_by_erf)}
+
+
+def activate(activation: str | ClampedSwiGLU, pre: Tensor) -> Tensor:
+    """The activation of a dense layer, with autograd. On an NPU, torch's own GELU is always the tanh form."""
+    on_ascend = pre.device.type == "npu" or requested_backend() == "ascend"
+    return resolve_activation(activation)(pre, _ON_ASCEND if on_ascend else FUNCTIONS)

@@ -1,64 +1,81 @@
 """The low-memory step: the sorted rows in slices, with the pre-activations recomputed in backward."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from moe_kernels.backends.activation import Activation
-from moe_kernels.backends.protocol import Backend, Plan, sum_dtype
-from moe_kernels.experts.step import Gradients, Inputs, Step, to_rows, to_slots
+from moe_kernels.backends.protocol import sum_dtype
+from moe_kernels.experts.step import Step
+from moe_kernels.ops.permutation import with_shape
 
 # Backward holds twice as much a row as forward, and the parameters' gradients besides.
 FORWARD_SLICES, BACKWARD_SLICES = 3, 13
 
 
-def _size(plan: Plan, slices: int) -> int:
-    """Rows in a slice. A multiple of 8 keeps every slice aligned, where others would compile anew."""
-    return 8 * max(-(-len(plan.order) // (8 * slices)), 1)
-
-
-def _steps(
-    kernels: Backend, inputs: Inputs, activation: Activation, plan: Plan, total: Tensor | None, size: int
-) -> Iterator[Step]:
-    """A step for each slice. Its plan counts rows from the slice's first, so the others fall out of range."""
-    orders, tokens = plan.order.split(size), plan.tokens.split(size)
-    number = torch.arange(len(orders), dtype=torch.int32, device=plan.order.device)[:, None]
-    first = number * size
-    experts = len(plan.group_ends)
-    group_starts = torch.nn.functional.pad(plan.group_ends[:-1], (1, -experts % 16))  # aligns `add`'s rows
+def _slices(whole: Step, count: int, total: Tensor | None) -> Iterator[tuple[slice, Step]]:
+    """Each slice's rows and step. Its plan counts from its first row, so the other rows fall out of range."""
+    size = 8 * max(-(-whole.rows // (8 * count)), 1)  # aligned slices share their compiled kernels
+    starts, ends = range(0, max(whole.rows, 1), size), whole.tensors["group_ends"]
+    if whole.tokens is None:  # a caller's totals may fall, or pass the rows
+        ends = ends.clamp(0, whole.rows).cummax(0).values
+    number = torch.arange(len(starts), dtype=torch.int32, device=ends.device)[:, None]
+    group_starts = torch.nn.functional.pad(ends[:-1], (1, -len(ends) % 16))  # aligns the rows of `add`
     # The slice in which an expert's rows start writes its gradients; later ones add to them.
-    add = number != (group_starts // size).clamp(max=len(orders) - 1)
-    plans = map(Plan, orders, tokens, plan.inverse - first[:, :, None], plan.group_ends - first)
-    for part, adding in zip(plans, add[:, :experts], strict=True):
-        yield Step(kernels, inputs, activation, part, total, adding)
+    add = (number != (group_starts // size).clamp(max=len(starts) - 1))[:, : len(ends)]
+    shifted = {"group_ends": ends - number * size}
+    if whole.tokens is not None:
+        shifted["inverse"] = whole.tensors["inverse"] - number[:, :, None] * size
+    by_row = {"order", "tokens"} if whole.tokens is not None else {"x", "topk_weights"} & whole.tensors.keys()
+    for i, start in enumerate(starts):
+        rows = slice(start, start + size)
+        tensors = whole.tensors | {"x": whole.x} | {name: table[i] for name, table in shifted.items()}
+        tensors |= {name: tensors[name][rows] for name in by_row}
+        step = Step(tensors, whole.options, whole.wanted, whole.sinks)
+        step.total = total if total is None or whole.tokens is not None else total[rows]
+        step.add, step.grads = add[i], whole.grads
+        yield rows, step
 
 
-def _zeros_like(x: Tensor) -> Tensor:
-    return x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
+def _new_total(whole: Step) -> Tensor:
+    """Slices add to a token's sum, but each sorted row is written once."""
+    x = whole.x
+    return x.new_empty(x.shape) if whole.tokens is None else x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
 
 
-def forward(kernels: Backend, inputs: Inputs, activation: Activation, plan: Plan) -> Tensor:
+def _like_x(whole: Step, total: Tensor) -> Tensor:
+    return with_shape(total.to(whole.x.dtype), whole.tensors["x"].shape)
+
+
+@torch.no_grad()
+def _hand_over(gradient: Tensor, buffer: Tensor, add: bool) -> None:
+    (buffer.add_ if add else buffer.copy_)(gradient)
+
+
+def forward(whole: Step) -> Tensor:
     """The result of the step."""
-    total = _zeros_like(inputs.x)
-    for step in _steps(kernels, inputs, activation, plan, total, _size(plan, FORWARD_SLICES)):
-        step.forward(keep_pre=False)
-    return total.to(inputs.x.dtype)
+    total = _new_total(whole)
+    for _, step in _slices(whole, FORWARD_SLICES, total):
+        step.forward()
+    return _like_x(whole, total)
 
 
-def backward(
-    kernels: Backend, inputs: Inputs, activation: Activation, plan: Plan, d_out: Tensor, wanted: Sequence[str]
-) -> Gradients:
-    """The wanted gradients. Those of `x` and `weights` are still in the sum's type."""
-    total, size = _zeros_like(inputs.x) if "x" in wanted else None, _size(plan, BACKWARD_SLICES)
-    steps = _steps(kernels, inputs, activation, plan, total, size)
-    grads: Gradients = {}
-    d_scales = []
-    for scale, step in zip(to_rows(kernels, inputs.weights, plan).split(size), steps, strict=True):
-        d_pre, d_scale = step.backward_rows(d_out, step.recompute(), scale, wanted, grads)
-        step.backward_up(d_pre, wanted, grads)
-        d_scales.append(d_scale)
+def backward(whole: Step, d_out: Tensor) -> None:
+    """Fill `whole.grads`."""
+    total = _new_total(whole) if "x" in whole.wanted else None
+    row_weights, d_row_weights = whole.row_weights(), []
+    for rows, step in _slices(whole, BACKWARD_SLICES, total):
+        step.recompute()
+        d_pre, d_weights = step.backward_rows(
+            d_out[rows] if step.tokens is None else d_out, row_weights[rows]
+        )
+        step.backward_up(d_pre)
+        d_row_weights.append(d_weights)
         del d_pre
-    if "weights" in wanted:
-        grads["weights"] = to_slots(kernels, torch.cat(d_scales), plan)
-    return grads
+    whole.set_topk_gradient(torch.cat(d_row_weights))
+    for name, sink in reversed(whole.sinks.items()):  # down first, as without slices
+        if sink.defer is not None and name in whole.grads:
+            sink.defer(partial(_hand_over, whole.grads.pop(name)))
+    if total is not None:
+        whole.grads["x"] = _like_x(whole, total)

@@ -1,26 +1,75 @@
-"""The fused step in terms of a back end's kernels. The method is SonicMoE's (arXiv 2512.14080)."""
+"""The step and its gradients, in a back end's kernels. The method is SonicMoE's (arXiv 2512.14080).
 
-from collections.abc import Sequence
+The step's tensors go by name, and so do their gradients:
+
+    x, topk_weights                   the tokens and their routing weights; sorted rows have one each, or none
+    group_ends                        with order, tokens and inverse a `Plan`; alone, it marks sorted rows
+    up.weight, up.bias, up.a, up.b    a projection, and the same for down
+    up.part0, up.part1, ...           what the matmuls read in the weight's place: a cast, or a format's parts
+    pre, up.low, down.low             kept for backward: the pre-activations, and the adapters' narrow rows
+
+Without `down` the step ends at the pre-activations, and without `up` it starts from the activations in `x`.
+A gate that no kernel has runs between those two halves.
+"""
+
+from collections.abc import Collection
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from moe_kernels.backends import get_backend
 from moe_kernels.backends.activation import Activation
-from moe_kernels.backends.protocol import Backend, Groups, Plan, shorten, sum_dtype
+from moe_kernels.backends.protocol import Destination, Groups, Operand, Product, sum_dtype
+from moe_kernels.experts.projection import GradientSink
+from moe_kernels.ops.permutation import as_matrix, with_shape
+from moe_kernels.quant.encoded import Encoded
+
+Tensors = dict[str, Tensor]
+Sinks = dict[str, GradientSink]  # by the name of the weight whose gradient they take
 
 
-class Inputs(NamedTuple):
-    """The differentiable inputs of `expert_ffn`, with the tokens in one axis."""
+class Options(NamedTuple):
+    """What a step needs besides tensors, in types that an op's schema can carry."""
 
-    x: Tensor
-    weights: Tensor
-    gate_up: Tensor
-    down: Tensor
-    gate_up_bias: Tensor | None
-    down_bias: Tensor | None
+    backend: str
+    keep: bool  # keep what backward needs; otherwise backward computes it again, in slices
+    low_memory: bool
+    up_format: str  # of the weight's parts; empty for plain numbers
+    down_format: str
+    up_factor: float  # of the projection's gradients
+    down_factor: float
+    activation: Activation
 
 
-Gradients = dict[str, Tensor]  # name in `Inputs` -> its gradient; only those asked for
+class Rows(NamedTuple):
+    """`values[tokens]`, gathered only inside a matmul; or `values` itself."""
+
+    values: Tensor
+    tokens: Tensor | None = None
+
+
+class Linear(NamedTuple):
+    """A projection as the matmuls read it."""
+
+    name: str
+    weight: Operand
+    bias: Tensor | None
+    a: Tensor | None
+    b: Tensor | None
+    factor: float
+
+    @classmethod
+    def read(cls, name: str, tensors: Tensors, format: str, factor: float) -> "Linear | None":
+        """The projection of that name, if the step has it."""
+        if (plain := tensors.get(f"{name}.weight")) is None:
+            return None
+        weight: Operand = tensors.get(f"{name}.part0", plain)
+        if format:
+            parts = tuple(part for key, part in tensors.items() if key.startswith(f"{name}.part"))
+            weight = Encoded(format, parts, tuple(plain.shape), tensors["x"].dtype)
+        bias, a, b = tensors.get(f"{name}.bias"), tensors.get(f"{name}.a"), tensors.get(f"{name}.b")
+        return cls(name, weight, bias, a, b, factor)
 
 
 def new_gradient(like: Tensor) -> Tensor:
@@ -30,106 +79,170 @@ def new_gradient(like: Tensor) -> Tensor:
     return like.new_empty(like.shape)
 
 
-def make_plan(kernels: Backend, expert_ids: Tensor, experts: int, rows: int) -> Plan:
-    """The plan of the first `rows` rows."""
-    plan = kernels.plan(expert_ids, experts)
-    return shorten(plan, rows) if rows < expert_ids.numel() else plan
-
-
-def row_major(d_out: Tensor) -> Tensor:
-    """Copy a gradient whose rows are strided, such as the expanded one of a sum: two matmuls gather it."""
-    return d_out if d_out.stride(1) == 1 and d_out.stride(0) else d_out.contiguous()
-
-
-def to_rows(kernels: Backend, weights: Tensor, plan: Plan) -> Tensor:
-    """A value for each slot, `[T, K]` -> for each row."""
-    return kernels.gather(weights.reshape(-1, 1), plan.order).view(-1)
-
-
-def to_slots(kernels: Backend, values: Tensor, plan: Plan) -> Tensor:
-    """A value for each row -> for each slot, `[T, K]`, with 0 for those without an expert."""
-    return kernels.combine(values.unsqueeze(1), plan.inverse.view(-1, 1), None).view(plan.inverse.shape)
-
-
 class Step:
-    """The work on the rows of one plan: all of a batch's rows, or one slice of them.
+    """The work on all of a batch's rows, or on one slice of them. Backward fills `grads` with those wanted.
 
     Args:
-        total: a running sum that every slice adds to: of the result in forward, of x's gradient in backward.
-        add: `[E]` bool: the experts whose gradients are added to, because another slice starts them.
-        groups: the plan's, if an earlier step has made them.
+        groups: those that forward made, for its backward.
+
+    Attributes:
+        total: in a slice, what its share of the result goes into; in backward, its share of x's gradient.
+        add: in a slice, `[E]` bool: the experts whose gradients an earlier slice has begun.
     """
+
+    total: Tensor | None = None
+    add: Tensor | None = None
 
     def __init__(
         self,
-        kernels: Backend,
-        inputs: Inputs,
-        activation: Activation,
-        plan: Plan,
-        total: Tensor | None = None,
-        add: Tensor | None = None,
+        tensors: Tensors,
+        options: Options,
+        wanted: Collection[str] = (),
+        sinks: Sinks | None = None,
         groups: Groups | None = None,
     ) -> None:
-        self.kernels, self.inputs, self.activation, self.plan = kernels, inputs, activation, plan
-        self.total, self.add = total, add
-        self.groups = kernels.groups(plan.group_ends, plan.tokens.shape[0]) if groups is None else groups
+        self.tensors, self.options, self.wanted, self.sinks = tensors, options, wanted, sinks or {}
+        self.grads: Tensors = {}
+        self.x, self.tokens = as_matrix(tensors["x"]), tensors.get("tokens")
+        self.rows = (self.x if self.tokens is None else self.tokens).shape[0]
+        self.up = Linear.read("up", tensors, options.up_format, options.up_factor)
+        self.down = Linear.read("down", tensors, options.down_format, options.down_factor)
+        self.kernels = get_backend(options.backend, self.x.device, self.x.dtype)
+        # Rows past the last group need be zeros only where a caller sees rows.
+        zero_rest = self.tokens is None or self.up is None or self.down is None
+        self.groups = groups or self.kernels.groups(tensors["group_ends"], self.rows, zero_rest)
 
-    def forward(self, keep_pre: bool) -> tuple[Tensor, Tensor | None]:
-        """The result, and the pre-activations if kept."""
-        kernels, groups, (_, tokens, inverse, _) = self.kernels, self.groups, self.plan
-        x, weights, gate_up, down, up_bias, down_bias = self.inputs
-        pre, act = kernels.up(
-            x, gate_up.mT, groups, self.activation, tokens=tokens, bias=up_bias, keep_pre=keep_pre
-        )
-        rows = kernels.slice_m(act, down.mT, groups, bias=down_bias)
+    def forward(self) -> tuple[Tensor, Tensors]:
+        """The result, and what is kept."""
+        kernels, groups, options, act = self.kernels, self.groups, self.options, self.x
+        kept: Tensors = {}
+        if self.up is not None:
+            product = self._product(self.up, Rows(self.x, self.tokens), kept)
+            if self.down is None:
+                return kernels.slice_m(product, groups), kept
+            pre, act = kernels.up(product, groups, options.activation, options.keep)
+            if pre is not None:
+                kept["pre"] = pre
+        assert self.down is not None
+        rows = kernels.slice_m(self._product(self.down, Rows(act), kept), groups)
         del act
-        return kernels.combine(rows, inverse, weights, self.total), pre
+        out = self._combine(rows, self.tensors.get("topk_weights"))
+        return out if self.up is None else with_shape(out, self.tensors["x"].shape), kept
 
-    def recompute(self) -> Tensor:
-        """The pre-activations alone."""
-        x, _, gate_up, _, bias, _ = self.inputs
-        return self.kernels.slice_m(x, gate_up.mT, self.groups, tokens=self.plan.tokens, bias=bias)
+    def recompute(self) -> None:
+        """Make the pre-activations, which forward did not keep."""
+        assert self.up is not None
+        product = self._product(self.up, Rows(self.x, self.tokens), self.tensors)
+        self.tensors["pre"] = self.kernels.slice_m(product, self.groups)
 
-    def backward_down(self, d_out: Tensor, pre: Tensor, wanted: Sequence[str], grads: Gradients) -> Tensor:
-        """Put the wanted gradients of `weights`, `down` and `down_bias` in `grads`; return `pre`'s."""
-        kernels, weights = self.kernels, self.inputs.weights
-        d_pre, d_scale = self.backward_rows(d_out, pre, to_rows(kernels, weights, self.plan), wanted, grads)
-        if "weights" in wanted:
-            grads["weights"] = to_slots(kernels, d_scale, self.plan)
+    def backward_down(self, d_out: Tensor) -> Tensor:
+        """Through the combine, down and the activation. Returns the gradient of the pre-activations."""
+        d_pre, d_row_weights = self.backward_rows(d_out, self.row_weights())
+        self.set_topk_gradient(d_row_weights)
         return d_pre
 
-    def backward_rows(
-        self, d_out: Tensor, pre: Tensor, scale: Tensor, wanted: Sequence[str], grads: Gradients
-    ) -> tuple[Tensor, Tensor]:
-        """`backward_down` with the weights by row, as `scale`. Returns the gradients of `pre` and of that."""
-        kernels, groups, tokens, add = self.kernels, self.groups, self.plan.tokens, self.add
-        *_, down, _, bias = self.inputs
-        d_pre, scaled_act, d_scale = kernels.d_act(
-            d_out, down, groups, self.activation, tokens=tokens, pre=pre, scale=scale
+    def backward_rows(self, d_out: Tensor, row_weights: Tensor) -> tuple[Tensor, Tensor]:
+        """`backward_down` with a routing weight for each row, whose gradients it returns too."""
+        kernels, groups, down, d_rows = self.kernels, self.groups, self.down, Rows(d_out, self.tokens)
+        assert down is not None
+        product = self._transposed_product(down, d_rows)
+        # `pre` is let go here, so that it is freed before the largest gradient exists.
+        d_pre, weighted_act, d_row_weights = kernels.d_act(
+            product, groups, self.options.activation, self.tensors.pop("pre", self.x), row_weights
         )
-        if "down" in wanted:
-            kernels.slice_k(d_out, scaled_act, groups, self._buffer("down", grads), tokens=tokens, add=add)
-        if "down_bias" in wanted:
-            d_bias = self._buffer("down_bias", grads)[:, :, None]
-            kernels.slice_k(d_out, scale.to(d_out.dtype)[:, None], groups, d_bias, tokens=tokens, add=add)
-        if "weights" in wanted and bias is not None:
-            wide = sum_dtype(d_out.dtype)
-            d_scale += kernels.slice_m(d_out, bias[:, :, None], groups, tokens=tokens, out_dtype=wide)[:, 0]
-        return d_pre, d_scale
+        self._parameter_gradient(down, "weight", d_rows, Rows(weighted_act))
+        if "down.bias" in self.wanted:
+            self._parameter_gradient(down, "bias", d_rows, Rows(row_weights.to(d_out.dtype)[:, None]))
+        if down.a is not None and product.low_a is not None:
+            if (low := self.tensors.get("down.low")) is not None:
+                weighted_low = (low * row_weights[:, None]).to(low.dtype)
+            else:
+                weighted_low = kernels.slice_m(Product(weighted_act, down.a.mT), groups)
+            self._parameter_gradient(down, "a", Rows(product.low_a), Rows(weighted_act))
+            self._parameter_gradient(down, "b", d_rows, Rows(weighted_low))
+        if down.bias is not None and "topk_weights" in self.wanted:
+            with_bias = Product(d_out, down.bias[:, :, None], self.tokens)
+            d_row_weights += kernels.slice_m(with_bias, groups, d_row_weights.dtype)[:, 0]
+        return d_pre, d_row_weights
 
-    def backward_up(self, d_pre: Tensor, wanted: Sequence[str], grads: Gradients) -> None:
-        """Put the wanted gradients of `x`, `gate_up` and `gate_up_bias` in `grads`."""
-        kernels, groups, (_, tokens, inverse, _) = self.kernels, self.groups, self.plan
-        x, _, gate_up, *_ = self.inputs
-        if "x" in wanted:  # first, so that its rows are freed before the largest gradient exists
-            grads["x"] = kernels.combine(kernels.slice_m(d_pre, gate_up, groups), inverse, None, self.total)
-        if "gate_up" in wanted:  # transposed, because slice-K gathers only its first operand
-            kernels.slice_k(x, d_pre, groups, self._buffer("gate_up", grads).mT, tokens=tokens, add=self.add)
-        if "gate_up_bias" in wanted:
-            d_bias = self._buffer("gate_up_bias", grads)[:, :, None]
-            kernels.slice_k(d_pre, d_pre.new_ones(len(d_pre), 1), groups, d_bias, add=self.add)
+    def backward_up(self, d_pre: Tensor) -> None:
+        """Through up, to the tokens."""
+        up, x, d_rows = self.up, Rows(self.x, self.tokens), Rows(d_pre)
+        assert up is not None
+        product = self._transposed_product(up, d_rows)
+        if "x" in self.wanted:  # first, so that its rows are freed before the largest gradient exists
+            d_x = self._combine(self.kernels.slice_m(product, self.groups), None)
+            self.grads["x"] = with_shape(d_x, self.tensors["x"].shape)
+        self._parameter_gradient(up, "weight", d_rows, x)
+        if "up.bias" in self.wanted:
+            self._parameter_gradient(up, "bias", d_rows, Rows(d_pre.new_ones(self.rows, 1)))
+        if product.low_a is not None:
+            self._parameter_gradient(up, "a", Rows(product.low_a), x)
+            self._parameter_gradient(up, "b", d_rows, Rows(self.tensors["up.low"]))
 
-    def _buffer(self, name: str, grads: Gradients) -> Tensor:
-        if name not in grads:
-            grads[name] = new_gradient(getattr(self.inputs, name))
-        return grads[name]
+    def row_weights(self) -> Tensor:
+        """Each row's routing weight."""
+        if (weights := self.tensors.get("topk_weights")) is None:
+            return self.x.new_ones(self.rows, dtype=sum_dtype(self.x.dtype))
+        if self.tokens is not None:
+            weights = self.kernels.gather(weights.reshape(-1, 1), self.tensors["order"]).view(-1)
+        if self.groups.zero_rest:  # the weight of a row without an expert may be NaN
+            numbers = torch.arange(self.rows, device=weights.device)
+            weights = weights.where(numbers < self.tensors["group_ends"].max(), 0)
+        return weights
+
+    def set_topk_gradient(self, by_row: Tensor) -> None:
+        """Take the gradient of `row_weights` back to the slots. One without an expert gets 0."""
+        if "topk_weights" in self.wanted:
+            if self.tokens is not None:
+                by_row = self.kernels.combine(by_row[:, None], self.tensors["inverse"].view(-1, 1), None)
+            weights = self.tensors["topk_weights"]
+            self.grads["topk_weights"] = by_row.view(weights.shape).to(weights.dtype)
+
+    def _product(self, linear: Linear, rows: Rows, kept: Tensors) -> Product:
+        """The projection of `rows`."""
+        if linear.a is None or linear.b is None:
+            return Product(rows.values, linear.weight.mT, rows.tokens, linear.bias)
+        low = self.kernels.slice_m(Product(rows.values, linear.a.mT, rows.tokens), self.groups)
+        kept[f"{linear.name}.low"] = low
+        return Product(rows.values, linear.weight.mT, rows.tokens, linear.bias, low, linear.b.mT)
+
+    def _transposed_product(self, linear: Linear, d: Rows) -> Product:
+        """The gradient of the projection's input, from `d`, that of its result."""
+        if linear.b is None:
+            return Product(d.values, linear.weight, d.tokens)
+        d_low = self.kernels.slice_m(Product(d.values, linear.b, d.tokens), self.groups)
+        return Product(d.values, linear.weight, d.tokens, None, d_low, linear.a)
+
+    def _combine(self, rows: Tensor, topk_weights: Tensor | None) -> Tensor:
+        """Rows -> tokens. Sorted rows are their own tokens."""
+        if self.tokens is not None:
+            return self.kernels.combine(rows, self.tensors["inverse"], topk_weights, self.total)
+        if topk_weights is not None:
+            rows.mul_(self.row_weights()[:, None])
+        return rows if self.total is None else self.total.copy_(rows)
+
+    def _parameter_gradient(self, linear: Linear, part: str, d: Rows, inputs: Rows) -> None:
+        """For each expert, `d` transposed times `inputs`, if that gradient is wanted."""
+        if (name := f"{linear.name}.{part}") not in self.wanted:
+            return
+        kernels, groups, slice_add = self.kernels, self.groups, self.add  # a deferred job holds no more
+
+        def write(out: Tensor, add: bool = False) -> None:
+            adding = out.new_ones(len(out), dtype=torch.bool) if add else slice_add
+            if inputs.tokens is None:
+                kernels.slice_k(d.values, inputs.values, groups, Destination(out, adding, factor), d.tokens)
+            else:  # slice-K gathers only its first operand
+                kernels.slice_k(
+                    inputs.values, d.values, groups, Destination(out.mT, adding, factor), inputs.tokens
+                )
+
+        sink, factor = self.sinks.get(name), linear.factor
+        if sink is not None and sink.buffer is not None:
+            write(sink.buffer, sink.add)
+        elif sink is not None and sink.defer is not None and slice_add is None:
+            sink.defer(torch.no_grad()(write))
+        else:
+            if name not in self.grads:
+                self.grads[name] = new_gradient(self.tensors[name])
+            write(self.grads[name][:, :, None] if part == "bias" else self.grads[name])

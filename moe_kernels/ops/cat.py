@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from moe_kernels.backends import get_backend, requested_backend
-from moe_kernels.ops.checks import check_tensors, wrap_dim
+from moe_kernels.ops.checks import check_tensors, refuse_tangents, wrap_dim
 from moe_kernels.ops.library import light_op
 
 
@@ -26,6 +27,8 @@ def strided_cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None =
         A contiguous tensor, or `out`. The inputs' gradients are views of its gradient.
     """
     parts, dim, shape, dtype = _check_inputs(tensors, dim)
+    if forward_ad._current_level >= 0:
+        refuse_tangents(**{f"tensors[{i}]": part for i, part in enumerate(parts)})
     if out is None:
         return cat_op(parts, dim, shape, dtype, requested_backend())
     check_tensors(tensors=parts[0], out=out)
@@ -36,6 +39,8 @@ def strided_cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None =
     if list(out.shape) != shape:
         if out.numel():
             raise ValueError(f"out must have shape {shape}, got {list(out.shape)}")
+        if any(tensor is out for tensor in tensors):
+            raise ValueError("out must not be one of the inputs, which resizing it would change")
         out.resize_(shape)
     cat_into_op(parts, dim, out, requested_backend())
     return out

@@ -2,9 +2,12 @@
 
 import operator
 from collections.abc import Collection
+from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
@@ -21,6 +24,20 @@ def check_tensors(**arguments: object) -> None:
             first = name, value.device
         elif value.device != first[1]:
             raise ValueError(f"{name} is on {value.device}, but {first[0]} is on {first[1]}")
+    if forward_ad._current_level >= 0:
+        refuse_tangents(**arguments)  # type: ignore[arg-type]
+
+
+def refuse_tangents(**arguments: Tensor) -> None:
+    """No argument takes part in forward-mode differentiation. A custom op would drop its tangent."""
+    if forward_ad._current_level >= 0:
+        for name, value in arguments.items():
+            differentiable = value.is_floating_point() or value.is_complex()
+            transformed = torch._C._functorch.is_functorch_wrapped_tensor(value)
+            if differentiable and (transformed or forward_ad.unpack_dual(value).tangent is not None):
+                raise NotImplementedError(
+                    f"{name} has a tangent, but moe_kernels has no forward-mode derivatives"
+                )
 
 
 def check_shapes(**arguments: tuple[Tensor | None, str]) -> None:
@@ -57,6 +74,14 @@ def check_dtype(name: str, dtype: torch.dtype, allowed: Collection[torch.dtype])
         raise TypeError(f"{name} must have dtype {' or '.join(map(str, allowed))}, got {dtype}")
 
 
+def check_count(name: str, count: int, *, least: int) -> None:
+    """`count` is a whole number of at least `least`."""
+    if isinstance(count, bool) or not isinstance(count, Integral | torch.SymInt):
+        raise TypeError(f"{name} must be an int, got {type(count).__name__}")
+    if count < least:
+        raise ValueError(f"{name} must be at least {least}, got {count}")
+
+
 def check_row_count(name: str, rows: int) -> None:
     """The kernels can number that many rows."""
     if rows >= MAX_ROWS:
@@ -72,24 +97,23 @@ def wrap_dim(dim: int, rank: int) -> int:
     return operator.index(dim) % rank  # a plain int even where torch.compile made it symbolic
 
 
-def matmul_operands(**operands: Tensor | None) -> list[Tensor]:
-    """Cast the operands as autocast casts those of a matmul, and check that they share one float dtype.
-
-    An absent operand stays None.
-    """
+def matmul_dtype(**operands: Tensor | None) -> torch.dtype:
+    """The one float dtype that the operands share, once autocast has cast them as it does for a matmul."""
     lead_name, lead = next(iter(operands.items()))
     assert lead is not None
     check_dtype(lead_name, lead.dtype, FLOATS)
     kind = lead.device.type
     autocast = kind != "meta" and torch.is_autocast_enabled(kind)
-    result: list = []
+    shared = torch.get_autocast_dtype(kind) if autocast and lead.dtype != torch.float64 else lead.dtype
     for name, operand in operands.items():
-        if operand is not None:
-            if autocast and operand.is_floating_point() and operand.dtype != torch.float64:
-                operand = operand.to(torch.get_autocast_dtype(kind))
-            if result and operand.dtype != result[0].dtype:
-                raise TypeError(
-                    f"{name} must have the dtype of {lead_name}, {result[0].dtype}, got {operand.dtype}"
-                )
-        result.append(operand)
-    return result
+        if operand is not None and operand.dtype != shared:
+            cast = autocast and operand.is_floating_point() and torch.float64 not in (operand.dtype, shared)
+            if not cast:
+                raise TypeError(f"{name} must have the dtype of {lead_name}, {shared}, got {operand.dtype}")
+    return shared
+
+
+def matmul_operands(**operands: Tensor | None) -> list[Any]:
+    """The operands in their `matmul_dtype`. An absent one stays None."""
+    dtype = matmul_dtype(**operands)
+    return [None if operand is None else operand.to(dtype) for operand in operands.values()]

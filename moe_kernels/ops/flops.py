@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from moe_kernels.experts.ops import wanted_of
+from moe_kernels.experts.autograd import unflatten
 from moe_kernels.ops import grouped_matmul  # noqa: F401  (it defines the ops)
 
 # Without Triton this import logs a warning about Triton kernels, which does not concern our ops.
@@ -33,17 +33,25 @@ def _grouped_matmul(a: Shape, b: Shape, *_: Any, **__: Any) -> int:
     return _matmul(a[0], b)
 
 
+def _step(shapes: dict[str, Shape], names: list[str]) -> int:
+    """One matmul over all rows with each of the named matrices that the step has."""
+    rows = shapes.get("tokens", shapes["x"])[0]
+    return sum(_matmul(rows, shapes[name]) for name in names if name in shapes and not name.endswith("bias"))
+
+
+_UP, _DOWN = ["up.weight", "up.a", "up.b"], ["down.weight", "down.a", "down.b"]
+
+
 @register_flop_formula(ops.expert_ffn)
-def _forward(x: Shape, weights: Shape, gate_up: Shape, down: Shape, *_: Any, out_shape: tuple) -> int:
-    rows = out_shape[2][0]  # of the plan's `order`
-    return _matmul(rows, gate_up) + _matmul(rows, down)
+def _forward(*arguments: Any, **_: Any) -> int:
+    return _step(unflatten(*arguments)[0], _UP + _DOWN)
 
 
 @register_flop_formula(ops.expert_ffn_backward)
-def _backward(
-    stage: str, grad: Shape, pre: Shape | None, inputs: list, plan: list, needs: list, *_: Any, **__: Any
-) -> int:
-    rows, (gate_up, down), wanted = plan[0][0], inputs[2:4], wanted_of(stage, needs)
-    through_up = ("x" in wanted) + ("gate_up" in wanted) + (stage == "sliced")  # slices recompute `pre`
-    through_down = ("down" in wanted) + (stage != "up")  # the activations' gradient is always computed
-    return through_up * _matmul(rows, gate_up) + through_down * _matmul(rows, down)
+def _backward(stage: str, grad: Shape, wanted: str, *arguments: Any, **_: Any) -> int:
+    shapes, names = unflatten(*arguments)[0], [name for name in wanted.split() if "." in name]
+    if stage != "up":  # the activations' gradient is always computed
+        names += _DOWN
+    if stage != "down":
+        names += _UP if "x" in wanted.split() else ["up.b"]
+    return _step(shapes, [*names, *_UP, "down.a"] if stage == "sliced" else names)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels.backends import get_backend, requested_backend
-from moe_kernels.backends.protocol import sum_dtype
+from moe_kernels.backends.protocol import Destination, Product, sum_dtype
 from moe_kernels.ops.checks import (
     FLOATS,
     INDICES,
@@ -14,6 +14,7 @@ from moe_kernels.ops.checks import (
     check_row_count,
     check_shapes,
     matmul_operands,
+    refuse_tangents,
 )
 
 
@@ -92,7 +93,7 @@ def slice_m_op(
 ) -> Tensor:
     kernels = get_backend(backend, a.device, a.dtype)
     groups = kernels.groups(group_ends, len(a), zero_rest=True)
-    return kernels.slice_m(a, b, groups, bias=bias, out_dtype=out_dtype)
+    return kernels.slice_m(Product(a, b, bias=bias), groups, out_dtype)
 
 
 @slice_m_op.register_fake
@@ -110,7 +111,7 @@ def _new_products(a: Tensor, b: Tensor, group_ends: Tensor, out_dtype: torch.dty
 def slice_k_op(a: Tensor, b: Tensor, group_ends: Tensor, out_dtype: torch.dtype, backend: str) -> Tensor:
     kernels = get_backend(backend, a.device, a.dtype)
     out = _new_products(a, b, group_ends, out_dtype, backend)
-    kernels.slice_k(a.mT, b, kernels.groups(group_ends, len(b)), out)
+    kernels.slice_k(a.mT, b, kernels.groups(group_ends, len(b)), Destination(out))
     return out
 
 
@@ -121,7 +122,7 @@ slice_k_op.register_fake(_new_products)
 def slice_k_add_op(a: Tensor, b: Tensor, group_ends: Tensor, add_to: Tensor, backend: str) -> None:
     kernels = get_backend(backend, a.device, a.dtype)
     every_group = torch.ones_like(group_ends, dtype=torch.bool)
-    kernels.slice_k(a.mT, b, kernels.groups(group_ends, len(b)), add_to, add=every_group)
+    kernels.slice_k(a.mT, b, kernels.groups(group_ends, len(b)), Destination(add_to, every_group))
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -133,6 +134,7 @@ def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 def _as_operand(grad: Tensor, dtype: torch.dtype) -> Tensor:
     """The fast kernels need a contiguous axis, which the expanded gradient of a sum lacks."""
+    refuse_tangents(grad=grad)
     return grad.to(dtype) if 1 in grad.stride()[-2:] else grad.to(dtype).contiguous()
 
 

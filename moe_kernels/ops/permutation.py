@@ -1,6 +1,7 @@
 """Tokens to rows in expert order, and back. Gather and combine are each other's gradient."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,15 @@ from torch import Tensor
 
 from moe_kernels.backends import get_backend, requested_backend
 from moe_kernels.backends.protocol import Plan
-from moe_kernels.ops.checks import FLOATS, INDICES, check_dtype, check_row_count, check_shapes
+from moe_kernels.ops.checks import (
+    FLOATS,
+    INDICES,
+    check_count,
+    check_dtype,
+    check_row_count,
+    check_shapes,
+    refuse_tangents,
+)
 
 
 def permute(x: Tensor, expert_ids: Tensor, num_experts: int) -> tuple[Tensor, Plan]:
@@ -27,10 +36,7 @@ def permute(x: Tensor, expert_ids: Tensor, num_experts: int) -> tuple[Tensor, Pl
     check_dtype("x", x.dtype, FLOATS)
     check_dtype("expert_ids", expert_ids.dtype, INDICES)
     check_row_count("expert_ids", expert_ids.numel())
-    if isinstance(num_experts, bool) or not isinstance(num_experts, int | torch.SymInt):
-        raise TypeError(f"num_experts must be an int, got {type(num_experts).__name__}")
-    if num_experts < 1:
-        raise ValueError(f"num_experts must be at least 1, got {num_experts}")
+    check_count("num_experts", num_experts, least=1)
     backend = requested_backend()
     order, tokens, inverse, group_ends = plan_op(as_matrix(expert_ids), num_experts, backend)
     rows = gather_op(as_matrix(x), None, order, tokens, inverse, backend)
@@ -57,12 +63,22 @@ def unpermute(rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor
         check_dtype("weights", weights.dtype, FLOATS)
         weights = as_matrix(weights)
     out = combine_op(rows, weights, plan.order, plan.tokens, as_matrix(plan.inverse), requested_backend())
-    return out.view(*plan.inverse.shape[:-1], rows.shape[1])
+    return restore_shape(out, (*plan.inverse.shape[:-1], rows.shape[1]))
 
 
 def as_matrix(x: Tensor) -> Tensor:
     """`[..., N]` as `[T, N]`, even where a size is 0."""
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def with_shape(matrix: Tensor, shape: Sequence[int]) -> Tensor:
+    """A kernel's new `[T, N]` result as `[..., N]`. It is no view, so a caller may change it in place."""
+    return matrix if len(shape) == 2 else matrix.resize_(shape)
+
+
+def restore_shape(matrix: Tensor, shape: Sequence[int]) -> Tensor:
+    """`with_shape` for a result that autograd already knows, done as `nn.Linear` does it."""
+    return matrix if len(shape) == 2 else torch.ops.aten._unsafe_view(matrix, shape)
 
 
 def fake_plan(
@@ -87,8 +103,8 @@ def gather_op(
     x: Tensor, weights: Tensor | None, order: Tensor, tokens: Tensor, inverse: Tensor, backend: str
 ) -> Tensor:
     kernels = get_backend(backend, x.device, x.dtype)
-    scale = None if weights is None else kernels.gather(weights.reshape(-1, 1), order)[:, 0]
-    return kernels.gather(x, tokens, scale)
+    factors = None if weights is None else kernels.gather(weights.reshape(-1, 1), order)[:, 0]
+    return kernels.gather(x, tokens, factors)
 
 
 @gather_op.register_fake
@@ -128,6 +144,7 @@ def _weight_gradient(x: Tensor, rows: Tensor, weights: Tensor, maps: list[Tensor
 
 
 def _gather_backward(ctx: Any, grad: Tensor) -> tuple:
+    refuse_tangents(grad=grad)
     x, weights, *maps = ctx.saved_tensors
     d_x = combine_op(grad, weights, *maps, ctx.backend) if ctx.needs_input_grad[0] else None
     d_weights = None if x is None else _weight_gradient(x, grad, weights, maps, ctx.backend)
@@ -135,6 +152,7 @@ def _gather_backward(ctx: Any, grad: Tensor) -> tuple:
 
 
 def _combine_backward(ctx: Any, grad: Tensor) -> tuple:
+    refuse_tangents(grad=grad)
     rows, weights, *maps = ctx.saved_tensors
     d_rows = gather_op(grad, weights, *maps, ctx.backend) if ctx.needs_input_grad[0] else None
     d_weights = None if rows is None else _weight_gradient(grad, rows, weights, maps, ctx.backend)

@@ -145,7 +145,7 @@ def npu_moe_token_unpermute(rows, index, probs=None):
     out = unwritten("npu_moe_token_unpermute", rows, index, probs)
     index = index.view(factors.shape)
     terms = rows[index.clamp(max=len(rows) - 1)].float() * factors[:, :, None]
-    skipped = (index >= len(rows)) | (factors == 0)
+    skipped = index >= len(rows)  # some of the kernels read a row whose factor is 0
     return out.copy_(terms.masked_fill(skipped[:, :, None], 0).sum(1))
 
 

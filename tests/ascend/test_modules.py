@@ -11,9 +11,10 @@ import torch
 from benchmarks.__main__ import main as benchmark
 from moe_kernels import use_backend
 from moe_kernels.backends import get_backend
+from moe_kernels.backends.protocol import Destination, Product
 from moe_kernels.experts.activations import resolve_activation
 from moe_kernels.modules import MoELayer, TokenPermuter, TopKRouter, aux_loss, update_balance
-from moe_kernels.recipes import run
+from moe_kernels.recipes.train import run
 from tests.oracle import assert_close
 from tests.parallel.ranks import Ranks
 from tests.parallel.test_dispatch import check_against_loop
@@ -122,7 +123,7 @@ def test_the_kernels_read_nothing_on_the_host(npu_rules, experts):
         add = torch.empty(experts, dtype=torch.bool)
     _, tokens, inverse, ends = kernels.plan(ids, experts)
     groups = kernels.groups(ends, 12, zero_rest=True)
-    pre, act = kernels.up(x, weight, groups, swiglu, tokens=tokens, bias=weight[:, 0], keep_pre=True)
-    d_pre, *_ = kernels.d_act(x, weight[:, :, :8], groups, swiglu, tokens=tokens, pre=pre, scale=act[:, 0])
-    kernels.slice_k(x, d_pre, groups, weight, tokens=tokens, add=add)
+    pre, act = kernels.up(Product(x, weight, tokens, weight[:, 0]), groups, swiglu, True)
+    d_pre, *_ = kernels.d_act(Product(x, weight[:, :, :8], tokens), groups, swiglu, pre, act[:, 0])
+    kernels.slice_k(x, d_pre, groups, Destination(weight, add), tokens)
     assert d_pre.shape == (12, 16) and kernels.combine(act, inverse, x[:, :2]).shape == x.shape

@@ -63,7 +63,7 @@ def check_refusals():
     with pytest.raises(TypeError, match="on_sorted"):
         experts.on_sorted(x, torch.tensor([1, 3]))
     if dist.get_rank() == 0:  # alone, so a collective before the check would hang
-        with pytest.raises(ValueError, match="x must have shape"):
+        with pytest.raises(ValueError, match="H = 7 as in x"):
             experts(x[:, :7], ids, weights)
         with pytest.raises(TypeError, match="expert_ids must have dtype"):
             experts(x, weights, weights)

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels import expert_ffn
 from moe_kernels.backends import warn_once
+from moe_kernels.experts import Experts, Projection
 from moe_kernels.experts.activations import resolve_activation
-from moe_kernels.modules.lora.ffn import adapted_ffn
-from moe_kernels.modules.lora.unfused import Projection, unfused_ffn
+from moe_kernels.modules.experts import read_projection, run_experts
 
 try:
     from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
@@ -45,52 +44,36 @@ def register() -> None:
     ExpertsInterface.register(NAME, experts_forward)
 
 
-def _projections(experts: Any) -> tuple[Projection, Projection]:
-    """The module's two linear maps as views. They are read anew at each call: PEFT and FSDP swap them."""
-
-    def read(name: str, adapter: str) -> Projection:
-        weight = getattr(experts, name)
-        return Projection(
-            weight.mT if experts.is_transposed else weight,
-            getattr(experts, f"{name}_bias") if experts.has_bias else None,
-            getattr(experts, adapter, None),
-        )
-
-    return read("gate_up_proj" if experts.has_gate else "up_proj", "lora_up"), read("down_proj", "lora_down")
+def _projection(module: Any, name: str, adapter: str) -> Projection:
+    weight, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+    return read_projection(module, weight.mT if module.is_transposed else weight, bias, adapter)
 
 
-def experts_forward(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    """Stands in for the `forward` of a transformers experts module, whose argument names it keeps."""
+def read(module: Any) -> Experts:
+    """A transformers experts module as the step takes it. PEFT and FSDP swap its weights between calls."""
     for name, default in _UNKNOWN_OPTIONS.items():
-        if getattr(experts, name, default) != default:
+        if getattr(module, name, default) != default:
             raise ValueError(
-                f"{type(experts).__name__} sets {name}, which moe_kernels does not know: "
+                f"{type(module).__name__} sets {name}, which moe_kernels does not know: "
                 "use another experts_implementation"
             )
-    up, down = _projections(experts)
-    x = hidden_states
-    if x.is_meta or not torch.is_autocast_enabled(x.device.type):
-        x = x.to(up.weight.dtype)  # as transformers' grouped_mm does: some models keep float32 norms
-    post_norm = experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None
-    fused, routing = fused_activation(experts), (top_k_index, top_k_weights)
-    if fused is None or post_norm is not None:
-        if not torch.compiler.is_compiling():
-            warn_once(f"{type(experts).__name__} runs unfused: no fused kernel matches its gate or norm")
-        gate = experts._apply_gate if experts.has_gate else experts.act_fn
-        out = unfused_ffn(x, *routing, up, gate, down, post_norm)
-    elif up.adapter is not None:
-        out = adapted_ffn(x, *routing, up, resolve_activation(*fused), down)
+    if (fused := fused_activation(module)) is not None:
+        activation: Any = resolve_activation(*fused)
     else:
-        out = expert_ffn(
-            x,
-            up.weight,
-            down.weight,
-            *routing,
-            activation=fused[0],
-            interleaved=fused[1],
-            gate_up_bias=up.bias,
-            down_bias=down.bias,
-        )
-    return out.to(hidden_states.dtype)
+        activation = module._apply_gate if module.has_gate else module.act_fn
+        if not torch.compiler.is_compiling():
+            warn_once(f"{type(module).__name__} runs unfused: no fused kernel matches its gate")
+    return Experts(
+        _projection(module, "gate_up_proj" if module.has_gate else "up_proj", "lora_up"),
+        _projection(module, "down_proj", "lora_down"),
+        activation,
+        module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None,
+    )
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Stands in for the `forward` of a transformers experts module, whose argument names it keeps."""
+    experts, x = read(module), hidden_states
+    if x.is_meta or not torch.is_autocast_enabled(x.device.type):
+        x = x.to(experts.up.weight.dtype)  # as transformers' grouped_mm does: some models keep float32 norms
+    return run_experts(module, experts, x, top_k_index, top_k_weights).to(hidden_states.dtype)

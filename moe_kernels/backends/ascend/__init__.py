@@ -9,7 +9,7 @@ from moe_kernels.backends.activation import Activation
 from moe_kernels.backends.ascend import activations, matmuls
 from moe_kernels.backends.ascend.layout import row_major
 from moe_kernels.backends.ascend.nz import cast_frozen_experts_to_nz
-from moe_kernels.backends.protocol import Groups
+from moe_kernels.backends.protocol import Destination, Groups, Product
 from moe_kernels.backends.reference import ReferenceBackend
 
 __all__ = ["cast_frozen_experts_to_nz"]
@@ -47,14 +47,14 @@ class AscendBackend(ReferenceBackend):
             torch.cat([tensor.to(out.dtype) for tensor in tensors], dim, out=out)
 
     def combine(
-        self, rows: Tensor, inverse: Tensor, weights: Tensor | None, add_to: Tensor | None = None
+        self, rows: Tensor, inverse: Tensor, topk_weights: Tensor | None, add_to: Tensor | None = None
     ) -> Tensor:
         if rows.numel() == 0 or inverse.numel() == 0 or inverse.shape[1] > MAX_TOP_K:
-            return super().combine(rows, inverse, weights, add_to)
-        # The operator would follow a negative index, but it reads no row whose factor is zero.
-        index = inverse.clamp(0, len(rows) - 1)
-        inside = index == inverse
-        factors = inside.float() if weights is None else torch.where(inside, weights.float(), 0)
+            return super().combine(rows, inverse, topk_weights, add_to)
+        # The operator would follow a negative index, and may read a row whose factor is 0. It skips this one.
+        inside = (inverse >= 0) & (inverse < len(rows))
+        index = torch.where(inside, inverse, len(rows))
+        factors = inside.float() if topk_weights is None else torch.where(inside, topk_weights.float(), 0)
         total = torch.ops.npu.npu_moe_token_unpermute(
             row_major(rows if add_to is None else rows.float()),  # the sum comes out in the rows' dtype
             row_major(index.int().flatten()),
@@ -63,66 +63,40 @@ class AscendBackend(ReferenceBackend):
         return total if add_to is None else add_to.add_(total)
 
     def groups(self, group_ends: Tensor, rows: int, zero_rest: bool = False) -> Groups:
-        return group_ends.long().clamp(0, rows).cummax(0).values, zero_rest
+        return Groups(group_ends.long().clamp(0, rows).cummax(0).values, zero_rest)
 
-    def slice_m(
-        self,
-        a: Tensor,
-        b: Tensor,
-        groups: Groups,
-        *,
-        tokens: Tensor | None = None,
-        bias: Tensor | None = None,
-        out_dtype: torch.dtype | None = None,
-    ) -> Tensor:
-        ends, zero_rest = groups
+    def slice_m(self, product: Product, groups: Groups, out_dtype: torch.dtype | None = None) -> Tensor:
+        (a, b, tokens, bias, low_a, low_b), ends = product, groups.table
+        assert isinstance(b, Tensor)
         out = matmuls.slice_m(_matmul_rows(a, tokens), b, ends, bias, out_dtype or a.dtype)
-        return out.masked_fill_(matmuls.rows_from(ends[-1], out), 0) if zero_rest and len(ends) else out
-
-    def slice_k(
-        self,
-        a: Tensor,
-        b: Tensor,
-        groups: Groups,
-        out: Tensor,
-        *,
-        tokens: Tensor | None = None,
-        add: Tensor | None = None,
-    ) -> None:
-        a = _matmul_rows(a, tokens)
-        if out.stride(2) != 1:  # the transposed product goes into a transposed `out` by a straight copy
-            a, b, out = b, a, out.mT
-        product = matmuls.slice_k(a, b, groups[0], out.dtype)
-        if add is None:
-            out.copy_(product)
-        else:
-            out.masked_fill_(~add[:, None, None], 0).add_(product)
+        if low_a is not None and low_b is not None:
+            out += matmuls.slice_m(low_a, low_b, ends, None, out.dtype)
+        return (
+            out.masked_fill_(matmuls.rows_from(ends[-1], out), 0) if groups.zero_rest and len(ends) else out
+        )
 
     def up(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        groups: Groups,
-        activation: Activation,
-        *,
-        tokens: Tensor,
-        bias: Tensor | None,
-        keep_pre: bool,
+        self, product: Product, groups: Groups, activation: Activation, keep_pre: bool
     ) -> tuple[Tensor | None, Tensor]:
-        pre = self.slice_m(x, weight, groups, tokens=tokens, bias=bias)
+        pre = self.slice_m(product, groups)
         return pre if keep_pre else None, activations.forward(activation, pre)
 
     def d_act(
-        self,
-        d_out: Tensor,
-        weight: Tensor,
-        groups: Groups,
-        activation: Activation,
-        *,
-        tokens: Tensor,
-        pre: Tensor,
-        scale: Tensor,
+        self, product: Product, groups: Groups, activation: Activation, pre: Tensor, row_weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        d = self.slice_m(d_out, weight, groups, tokens=tokens).float()
-        act, scale = activations.forward(activation, pre), scale.float()[:, None]
-        return activations.backward(activation, scale * d, pre), (scale * act).to(pre.dtype), (d * act).sum(1)
+        d = self.slice_m(product, groups).float()
+        act, weights = activations.forward(activation, pre), row_weights.float()[:, None]
+        d_pre = activations.backward(activation, weights * d, pre)
+        return d_pre, (weights * act).to(pre.dtype), (d * act).sum(1)
+
+    def slice_k(
+        self, a: Tensor, b: Tensor, groups: Groups, to: Destination, tokens: Tensor | None = None
+    ) -> None:
+        a, out = _matmul_rows(a, tokens), to.out
+        if out.stride(2) != 1:  # the transposed product goes into a transposed `out` by a straight copy
+            a, b, out = b, a, out.mT
+        product = matmuls.slice_k(a, b, groups.table, out.dtype)
+        if to.add is None:
+            torch.mul(product, to.factor, out=out)
+        else:
+            out.masked_fill_(~to.add[:, None, None], 0).add_(product, alpha=to.factor)

@@ -14,6 +14,7 @@ from moe_kernels.backends.hopper.descriptors import fits, ragged, stacked
 from moe_kernels.backends.hopper.fallback import UnfitError, or_portable
 from moe_kernels.backends.hopper.kernel import Form, matmul_kernel
 from moe_kernels.backends.hopper.producers import Tickets
+from moe_kernels.backends.protocol import Destination, Product
 from moe_kernels.backends.triton.gemm.scheduler import most_row_tiles
 from moe_kernels.backends.triton.launch import Launch, card, cdiv, launch, remembered
 
@@ -102,9 +103,31 @@ def _pre_columns(activation: Activation, act: Tensor) -> int:
     return 64 if activation.interleaved else 32
 
 
+def _plain(product: Product) -> tuple:
+    if product.low_a is not None:
+        raise UnfitError
+    return product.a, product.b
+
+
 @or_portable
+def slice_m(product: Product, table: Tensor, out: Tensor) -> None:
+    _slice_m(*_plain(product), table, product.tokens, product.bias, out)
+
+
+@or_portable
+def up(product: Product, table: Tensor, activation: Activation, act: Tensor, pre: Tensor | None) -> None:
+    _up(*_plain(product), table, product.tokens, product.bias, activation, act, pre)
+
+
+@or_portable
+def slice_k(a: Tensor, b: Tensor, table: Tensor, to: Destination, tokens: Tensor | None) -> None:
+    if to.factor != 1:
+        raise UnfitError
+    _slice_k(a, b, table, tokens, to.add, to.out)
+
+
 @remembered
-def slice_m(
+def _slice_m(
     a: Tensor, b: Tensor, table: Tensor, tokens: Tensor | None, bias: Tensor | None, out: Tensor
 ) -> Launch:
     _require(a, _as_stored(b)[0], out)
@@ -113,9 +136,8 @@ def slice_m(
     return _launch_slice_m(a, b, table, tokens, epilogue)
 
 
-@or_portable
 @remembered
-def up(
+def _up(
     x: Tensor,
     weight: Tensor,
     table: Tensor,
@@ -135,11 +157,9 @@ def up(
 
 
 @or_portable
-def d_act(
-    d_out: Tensor, weight: Tensor, table: Tensor, tokens: Tensor, activation: Activation, *tensors: Tensor
-) -> Tensor:
-    partial_sums = d_out.new_empty(tokens.shape[0], cdiv(weight.shape[2], _COLUMNS), dtype=torch.float32)
-    _d_act(d_out, weight, table, tokens, activation, *tensors, partial_sums)
+def d_act(product: Product, table: Tensor, activation: Activation, *tensors: Tensor) -> Tensor:
+    partial_sums = product.a.new_empty(product.rows, cdiv(product.b.shape[2], _COLUMNS), dtype=torch.float32)
+    _d_act(*_plain(product), table, product.tokens, activation, *tensors, partial_sums)
     return partial_sums
 
 
@@ -156,9 +176,8 @@ def _d_act(
     return _launch_slice_m(d_out, weight, table, tokens, epilogue, late=weight.shape[1] >= 4096, **choices)
 
 
-@or_portable
 @remembered
-def slice_k(
+def _slice_k(
     a: Tensor, b: Tensor, table: Tensor, tokens: Tensor | None, add: Tensor | None, out: Tensor
 ) -> Launch:
     count, height, width = out.shape

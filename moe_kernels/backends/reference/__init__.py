@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels.backends.activation import Activation
-from moe_kernels.backends.protocol import Groups, Plan, sum_dtype
+from moe_kernels.backends.protocol import Destination, Groups, Plan, Product, sum_dtype
 
 
 def _widen(x: Tensor) -> Tensor:
@@ -20,6 +20,10 @@ def _widen(x: Tensor) -> Tensor:
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     with torch.autocast(a.device.type, enabled=False):
         return _widen(a) @ _widen(b)
+
+
+def _row_ranges(groups: Groups) -> list[slice]:
+    return [slice(start, end) for start, end in pairwise([0, *groups.table.tolist()])]
 
 
 class ReferenceBackend:
@@ -50,88 +54,59 @@ class ReferenceBackend:
             group_ends=torch.searchsorted(keys, experts, right=True, out_int32=True),
         )
 
-    def gather(self, x: Tensor, index: Tensor, scale: Tensor | None = None) -> Tensor:
+    def gather(self, x: Tensor, index: Tensor, factors: Tensor | None = None) -> Tensor:
         if len(x) == 0:
             return x.new_zeros(len(index), x.shape[1])
         rows = x.index_select(0, index.clamp(0, len(x) - 1))
-        if scale is not None:
-            rows = (_widen(rows) * scale[:, None]).to(x.dtype)
+        if factors is not None:
+            rows = (_widen(rows) * factors[:, None]).to(x.dtype)
         return rows.masked_fill_(((index < 0) | (index >= len(x)))[:, None], 0).contiguous()
 
     def combine(
-        self, rows: Tensor, inverse: Tensor, weights: Tensor | None, add_to: Tensor | None = None
+        self, rows: Tensor, inverse: Tensor, topk_weights: Tensor | None, add_to: Tensor | None = None
     ) -> Tensor:
         total = _widen(rows.new_zeros(len(inverse), rows.shape[1])) if add_to is None else add_to
         for k, index in enumerate(inverse.unbind(1)):
             term = _widen(self.gather(rows, index))
-            if weights is not None:
-                term *= torch.where((index >= 0) & (index < len(rows)), weights[:, k], 0)[:, None]
+            if topk_weights is not None:
+                term *= torch.where((index >= 0) & (index < len(rows)), topk_weights[:, k], 0)[:, None]
             total += term
         return total.to(rows.dtype) if add_to is None else total
 
     def groups(self, group_ends: Tensor, rows: int, zero_rest: bool = False) -> Groups:
-        ends = group_ends.clamp(0, rows).cummax(0).values.tolist()
-        return [slice(start, end) for start, end in pairwise([0, *ends])]
+        return Groups(group_ends.clamp(0, rows).cummax(0).values.cpu(), zero_rest)
 
-    def slice_m(
-        self,
-        a: Tensor,
-        b: Tensor,
-        groups: Groups,
-        *,
-        tokens: Tensor | None = None,
-        bias: Tensor | None = None,
-        out_dtype: torch.dtype | None = None,
-    ) -> Tensor:
+    def slice_m(self, product: Product, groups: Groups, out_dtype: torch.dtype | None = None) -> Tensor:
+        a, b, tokens, bias, low_a, low_b = product
+        assert isinstance(b, Tensor)
         a = a if tokens is None else self.gather(a, tokens)
         out = a.new_zeros(len(a), b.shape[2], dtype=out_dtype)
-        for g, rows in enumerate(groups):
+        for g, rows in enumerate(_row_ranges(groups)):
             if rows.start < rows.stop:
-                product = _matmul(a[rows], b[g])
-                out[rows] = product if bias is None else product + bias[g]
+                total = _matmul(a[rows], b[g])
+                if low_a is not None and low_b is not None:
+                    total += _matmul(low_a[rows], low_b[g])
+                out[rows] = total if bias is None else total + bias[g]
         return out
 
-    def slice_k(
-        self,
-        a: Tensor,
-        b: Tensor,
-        groups: Groups,
-        out: Tensor,
-        *,
-        tokens: Tensor | None = None,
-        add: Tensor | None = None,
-    ) -> None:
-        a = a if tokens is None else self.gather(a, tokens)
-        for g, rows in enumerate(groups):
-            product = _matmul(a[rows].mT, b[rows])
-            out[g] = out[g] + product if add is not None and add[g] else product
-
     def up(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        groups: Groups,
-        activation: Activation,
-        *,
-        tokens: Tensor,
-        bias: Tensor | None,
-        keep_pre: bool,
+        self, product: Product, groups: Groups, activation: Activation, keep_pre: bool
     ) -> tuple[Tensor | None, Tensor]:
-        pre = self.slice_m(x, weight, groups, tokens=tokens, bias=bias)
-        return pre if keep_pre else None, activation(_widen(pre)).to(x.dtype)
+        pre = self.slice_m(product, groups)
+        return pre if keep_pre else None, activation(_widen(pre)).to(pre.dtype)
 
     def d_act(
-        self,
-        d_out: Tensor,
-        weight: Tensor,
-        groups: Groups,
-        activation: Activation,
-        *,
-        tokens: Tensor,
-        pre: Tensor,
-        scale: Tensor,
+        self, product: Product, groups: Groups, activation: Activation, pre: Tensor, row_weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         dtype, pre = pre.dtype, _widen(pre)
-        d = self.slice_m(d_out, weight, groups, tokens=tokens, out_dtype=pre.dtype)
-        act, scale = activation(pre), scale.to(pre.dtype)[:, None]
-        return activation.backward(scale * d, pre).to(dtype), (scale * act).to(dtype), (d * act).sum(1)
+        d = self.slice_m(product, groups, pre.dtype)
+        act, weights = activation(pre), row_weights.to(pre.dtype)[:, None]
+        return activation.backward(weights * d, pre).to(dtype), (weights * act).to(dtype), (d * act).sum(1)
+
+    def slice_k(
+        self, a: Tensor, b: Tensor, groups: Groups, to: Destination, tokens: Tensor | None = None
+    ) -> None:
+        a = a if tokens is None else self.gather(a, tokens)
+        for g, rows in enumerate(_row_ranges(groups)):
+            total = to.factor * _matmul(a[rows].mT, b[rows])
+            to.out[g] = to.out[g] + total if to.add is not None and to.add[g] else total

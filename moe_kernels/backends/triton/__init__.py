@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from moe_kernels.backends.activation import Activation
-from moe_kernels.backends.triton import rows
+from moe_kernels.backends.protocol import Destination, Groups, Plan, Product
+from moe_kernels.backends.reference import ReferenceBackend
+from moe_kernels.backends.triton import cat, rows
 from moe_kernels.backends.triton.gemm import matmuls as portable_matmuls
 from moe_kernels.backends.triton.gemm.scheduler import make_table
 from moe_kernels.backends.triton.launch import INTERPRETED, card
-from moe_kernels.backends.triton.ordering import OrderingKernels
 from moe_kernels.backends.triton.routing.top_k import top_k
+from moe_kernels.backends.triton.sort.plan import MAX_EXPERTS, plan
+from moe_kernels.backends.triton.sort.rows import sort as sort_rows
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -25,11 +28,11 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return "the Triton kernels need an Ampere or newer GPU" if card(device).capability < 80 else None
 
 
-def _contiguous(bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else bias.contiguous()
+def _with_contiguous_bias(product: Product) -> Product:
+    return product if product.bias is None else product._replace(bias=product.bias.contiguous())
 
 
-class TritonBackend(OrderingKernels):
+class TritonBackend:
     """See `Backend` for what each method computes.
 
     The matmul methods allocate their results and leave the filling to `matmuls`, which `hopper` replaces.
@@ -37,65 +40,44 @@ class TritonBackend(OrderingKernels):
 
     matmuls: ModuleType = portable_matmuls
 
+    sort = staticmethod(sort_rows)
+    cat = staticmethod(cat.cat)
     top_k = staticmethod(top_k)
     gather = staticmethod(rows.gather)
     combine = staticmethod(rows.combine)
-    groups = staticmethod(make_table)
 
-    def slice_k(
-        self,
-        a: Tensor,
-        b: Tensor,
-        groups: Tensor,
-        out: Tensor,
-        *,
-        tokens: Tensor | None = None,
-        add: Tensor | None = None,
-    ) -> None:
-        self.matmuls.slice_k(a, b, groups, tokens, add, out)
+    def plan(self, expert_ids: Tensor, num_experts: int) -> Plan:
+        if num_experts <= MAX_EXPERTS:
+            return plan(expert_ids, num_experts)
+        # The reference's recipe sorts with `self.sort`: the same radix pass, as often as the ids need it.
+        return ReferenceBackend.plan(self, expert_ids, num_experts)  # type: ignore[arg-type]
 
-    def slice_m(
-        self,
-        a: Tensor,
-        b: Tensor,
-        groups: Tensor,
-        *,
-        tokens: Tensor | None = None,
-        bias: Tensor | None = None,
-        out_dtype: torch.dtype | None = None,
-    ) -> Tensor:
-        out = a.new_empty(((a if tokens is None else tokens).shape[0], b.shape[2]), dtype=out_dtype)
-        self.matmuls.slice_m(a, b, groups, tokens, _contiguous(bias), out)
+    def groups(self, group_ends: Tensor, rows: int, zero_rest: bool = False) -> Groups:
+        return Groups(make_table(group_ends, rows, zero_rest), zero_rest)
+
+    def slice_m(self, product: Product, groups: Groups, out_dtype: torch.dtype | None = None) -> Tensor:
+        out = product.a.new_empty((product.rows, product.b.shape[2]), dtype=out_dtype)
+        self.matmuls.slice_m(_with_contiguous_bias(product), groups.table, out)
         return out
 
     def up(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        groups: Tensor,
-        activation: Activation,
-        *,
-        tokens: Tensor,
-        bias: Tensor | None,
-        keep_pre: bool,
+        self, product: Product, groups: Groups, activation: Activation, keep_pre: bool
     ) -> tuple[Tensor | None, Tensor]:
-        pre = x.new_empty(tokens.shape[0], weight.shape[2]) if keep_pre else None
-        act = x.new_empty(tokens.shape[0], weight.shape[2] // activation.parts)
-        self.matmuls.up(x, weight, groups, tokens, _contiguous(bias), activation, act, pre)
+        count, width = product.rows, product.b.shape[2]
+        pre = product.a.new_empty(count, width) if keep_pre else None
+        act = product.a.new_empty(count, width // activation.parts)
+        self.matmuls.up(_with_contiguous_bias(product), groups.table, activation, act, pre)
         return pre, act
 
     def d_act(
-        self,
-        d_out: Tensor,
-        weight: Tensor,
-        groups: Tensor,
-        activation: Activation,
-        *,
-        tokens: Tensor,
-        pre: Tensor,
-        scale: Tensor,
+        self, product: Product, groups: Groups, activation: Activation, pre: Tensor, row_weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        d_pre, scaled_act = pre.new_empty(pre.shape), pre.new_empty(tokens.shape[0], weight.shape[2])
-        tensors = scaled_act, d_pre, pre.contiguous(), scale.contiguous()
-        partial_sums = self.matmuls.d_act(d_out, weight, groups, tokens, activation, *tensors)
-        return d_pre, scaled_act, partial_sums[:, 0] if partial_sums.shape[1] == 1 else partial_sums.sum(1)
+        d_pre, weighted_act = pre.new_empty(pre.shape), pre.new_empty(product.rows, product.b.shape[2])
+        tensors = weighted_act, d_pre, pre.contiguous(), row_weights.contiguous()
+        partial_sums = self.matmuls.d_act(product, groups.table, activation, *tensors)
+        return d_pre, weighted_act, partial_sums[:, 0] if partial_sums.shape[1] == 1 else partial_sums.sum(1)
+
+    def slice_k(
+        self, a: Tensor, b: Tensor, groups: Groups, to: Destination, tokens: Tensor | None = None
+    ) -> None:
+        self.matmuls.slice_k(a, b, groups.table, to, tokens)

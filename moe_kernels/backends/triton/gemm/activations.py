@@ -11,7 +11,9 @@ from moe_kernels.backends.triton.numerics import sigmoid
 
 @triton.jit
 def _value_and_slope(x: tl.tensor, ACT: tl.constexpr) -> tl.tuple:
-    if ACT.function == "silu":
+    if ACT.function == "identity":
+        value, slope = x, 1.0
+    elif ACT.function == "silu":
         scaled = x * ACT.alpha
         s = sigmoid(scaled)
         value, slope = x * s, s + scaled * s * (1 - s)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels.backends.activation import Activation
+from moe_kernels.backends.protocol import Product
 from moe_kernels.backends.triton.gemm import epilogues
 from moe_kernels.backends.triton.gemm.slice_k import slice_k
 from moe_kernels.backends.triton.gemm.slice_m import launch_slice_m, slice_m_tiles
@@ -12,38 +13,24 @@ from moe_kernels.backends.triton.launch import cdiv
 __all__ = ["d_act", "slice_k", "slice_m", "up"]
 
 
-def slice_m(
-    a: Tensor, b: Tensor, table: Tensor, tokens: Tensor | None, bias: Tensor | None, out: Tensor
-) -> None:
+def slice_m(product: Product, table: Tensor, out: Tensor) -> None:
     """Fill `out`."""
-    launch_slice_m(a, b, table, tokens, epilogues.store, (out,), bias=bias)
+    launch_slice_m(product, table, epilogues.store, (out,))
 
 
-def up(
-    x: Tensor,
-    weight: Tensor,
-    table: Tensor,
-    tokens: Tensor,
-    bias: Tensor | None,
-    activation: Activation,
-    act: Tensor,
-    pre: Tensor | None,
-) -> None:
+def up(product: Product, table: Tensor, activation: Activation, act: Tensor, pre: Tensor | None) -> None:
     """Fill `act`, and `pre` if given."""
     outputs = (act,) if pre is None else (act, pre)
-    choices: dict = {"bias": bias, "activation": activation, "paired": activation.paired}
-    launch_slice_m(x, weight, table, tokens, epilogues.up, outputs, **choices)
+    launch_slice_m(product, table, epilogues.up, outputs, activation=activation, paired=activation.paired)
 
 
-def d_act(
-    d_out: Tensor, weight: Tensor, table: Tensor, tokens: Tensor, activation: Activation, *tensors: Tensor
-) -> Tensor:
-    """`tensors` are `scaled_act` and `d_pre` to fill, then `pre` and `scale` to read.
+def d_act(product: Product, table: Tensor, activation: Activation, *tensors: Tensor) -> Tensor:
+    """`tensors` are `weighted_act` and `d_pre` to fill, then `pre` and `row_weights` to read.
 
-    Returns the scale's gradient as `[R, column tiles]` partial sums.
+    Returns the gradient of `row_weights` as `[R, column tiles]` partial sums.
     """
-    tiles = slice_m_tiles(d_out, weight, tensors[0])
-    partial_sums = d_out.new_empty(len(tokens), cdiv(weight.shape[2], tiles.columns), dtype=torch.float32)
-    outputs = *tensors, partial_sums
-    launch_slice_m(d_out, weight, table, tokens, epilogues.d_act, outputs, activation=activation)
+    assert isinstance(product.b, Tensor)
+    column_tiles = cdiv(product.b.shape[2], slice_m_tiles(product.a, product.b, tensors[0]).columns)
+    partial_sums = product.a.new_empty(product.rows, column_tiles, dtype=torch.float32)
+    launch_slice_m(product, table, epilogues.d_act, (*tensors, partial_sums), activation=activation)
     return partial_sums

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moe_kernels.backends.protocol import Destination
 from moe_kernels.backends.triton.gemm.scheduler import TILE_ROWS, group_rows, slice_k_tile
 from moe_kernels.backends.triton.gemm.tiles import choose_tiles, is_regular
 from moe_kernels.backends.triton.launch import cdiv, launch
@@ -13,10 +14,9 @@ from moe_kernels.backends.triton.views import load_tile, of_group, store_tile, v
 _ROWS = tl.constexpr(TILE_ROWS)
 
 
-def slice_k(
-    a: Tensor, b: Tensor, table: Tensor, tokens: Tensor | None, add: Tensor | None, out: Tensor
-) -> None:
+def slice_k(a: Tensor, b: Tensor, table: Tensor, to: Destination, tokens: Tensor | None) -> None:
     """See `Backend.slice_k`."""
+    out, add, factor = to
     count, height, width = out.shape
     # A group may start at any row, so only loads along the columns can be wide.
     regular = is_regular(a, b, out) and a.stride(1) == b.stride(1) == 1
@@ -24,7 +24,7 @@ def slice_k(
     # A load of indices in the loop halves the buffers that the compiler makes.
     stages = tiles.stages if tokens is None else 2 * tiles.stages - 1
     programs = count * cdiv(height, TILE_ROWS) * cdiv(width, tiles.columns)
-    arguments = view(a), view(b), view(out), tokens, add, table, height, width
+    arguments = view(a), view(b), view(out), tokens, add, table, height, width, factor
     constants = tiles.columns, tiles.depth, tiles.precision
     launch(_slice_k_kernel, a.device, programs, arguments, constants, num_warps=8, num_stages=stages)
 
@@ -39,6 +39,7 @@ def _slice_k_kernel(
     table: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
+    factor: tl.tensor,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -62,6 +63,7 @@ def _slice_k_kernel(
         total = multiply_add(x.T, y, total, PRECISION)
 
     place, mask = of_group(out, group), (ms < height)[:, None] & (ns < width)[None, :]
+    total *= factor
     if add is not None:
         total += load_tile(place, ms, ns, mask & adding).to(tl.float32)
     store_tile(place, ms, ns, total, mask)

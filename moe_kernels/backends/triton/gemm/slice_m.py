@@ -7,11 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_kernels.backends.activation import Activation
+from moe_kernels.backends.protocol import Product
 from moe_kernels.backends.triton.gemm.scheduler import TILE_ROWS, most_row_tiles, slice_m_tile
 from moe_kernels.backends.triton.gemm.tiles import Tiles, choose_tiles, is_regular
 from moe_kernels.backends.triton.launch import cdiv, launch
 from moe_kernels.backends.triton.numerics import multiply_add
-from moe_kernels.backends.triton.views import addresses, of_group, view
+from moe_kernels.backends.triton.views import addresses, load_tile, of_group, view
 
 _ROWS = tl.constexpr(TILE_ROWS)
 
@@ -22,14 +23,11 @@ def slice_m_tiles(a: Tensor, b: Tensor, out: Tensor) -> Tiles:
 
 
 def launch_slice_m(
-    a: Tensor,
-    b: Tensor,
+    product: Product,
     table: Tensor,
-    tokens: Tensor | None,
     epilogue: Any,
     outputs: tuple,
     *,
-    bias: Tensor | None = None,
     activation: Activation | None = None,
     paired: bool = False,
 ) -> None:
@@ -38,9 +36,12 @@ def launch_slice_m(
     Args:
         paired: a tile's left half comes from the left half of `b`'s columns, and its right from the right.
     """
+    a, b, tokens, bias, low_a, low_b = product
+    assert isinstance(b, Tensor)
+    low_rank = () if low_a is None or low_b is None else (view(low_a), view(low_b), low_a.shape[1])
     (groups, depth, width), tiles = b.shape, slice_m_tiles(a, b, outputs[0])
     programs = most_row_tiles(table) * cdiv(width, tiles.columns)
-    arguments = view(a), view(b), bias, tokens, table, outputs, groups, depth, width // (1 + paired)
+    arguments = view(a), view(b), low_rank, bias, tokens, table, outputs, groups, depth, width // (1 + paired)
     constants = epilogue, activation, paired, tiles.columns, tiles.depth, tiles.precision
     launch(_slice_m_kernel, a.device, programs, arguments, constants, num_warps=8, num_stages=tiles.stages)
 
@@ -49,6 +50,7 @@ def launch_slice_m(
 def _slice_m_kernel(
     a: tl.tuple,
     b: tl.tuple,
+    low_rank: tl.tuple,
     bias: tl.tensor,
     tokens: tl.tensor,
     table: tl.tensor,
@@ -90,6 +92,15 @@ def _slice_m_kernel(
         y = tl.load(right + tl.cast(k, tl.int64) * b[2], deep[:, None] & inside[None, :], 0.0)
         total = multiply_add(x, y, total, PRECISION)
 
+    if len(low_rank) > 0:
+        low_a, low_b, rank = low_rank
+        for step in tl.range(tl.maximum((rank + 15) // 16, 1), num_stages=1):
+            ranks = 16 * step + tl.arange(0, 16)
+            narrow_rows = load_tile(low_a, rows, ranks, live[:, None] & (ranks < rank)[None, :])
+            matrix = load_tile(
+                of_group(low_b, group), ranks, columns, (ranks < rank)[:, None] & inside[None, :]
+            )
+            total = multiply_add(narrow_rows, matrix, total, PRECISION)
     if bias is not None:
         total += tl.load(bias + group.to(tl.int64) * width + columns, inside, 0.0).to(tl.float32)[None, :]
     EPILOGUE(total, (rows, rows < end, n, tl.cast(width, tl.int32)), outputs, ACT)
