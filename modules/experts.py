@@ -14,7 +14,7 @@ from moe_kernels.modules.settings import check_sizes
 
 def read_projection(module: nn.Module, weight: Tensor, bias: Tensor | None, adapter: str) -> Projection:
     """A projection of an experts module, with the adapter that the module may hold under that name."""
-    child: Any = module._modules.get(adapter)
+    child = getattr(module, adapter, None)
     return Projection(weight, bias, None if child is None else child.low_rank())
 
 

@@ -17,6 +17,7 @@ LAYERS = {  # each may import itself and those below it
     "modules": "moe_kernels.modules",
     "moe_kernels": "moe_kernels",
     "moe_kernels/backends": "moe_kernels.backends",
+    "moe_kernels/quant": "moe_kernels.quant",
 }
 
 
