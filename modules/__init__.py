@@ -1,5 +1,6 @@
 """Mixture-of-experts layers and their parts, as `nn.Module`s."""
 
+
 from moe_kernels.modules.experts import GroupedExpertFFN
 from moe_kernels.modules.layer import MoELayer
 from moe_kernels.modules.parallel import clip_grad_norm_, expert_parallel

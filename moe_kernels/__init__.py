@@ -1,6 +1,6 @@
 """PyTorch building blocks for training mixture-of-experts models."""
 
-from moe_kernels import _startup  # noqa: F401
+from moe_kernels import _startup, migrations  # noqa: F401
 from moe_kernels.backends import use_backend
 from moe_kernels.experts import expert_ffn, expert_ffn_sorted
 from moe_kernels.experts.activations import ClampedSwiGLU

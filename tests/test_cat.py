@@ -177,3 +177,11 @@ def test_offsets_past_int32(device, dim):
     big = torch.randint(256, (46_400, 46_400), dtype=torch.uint8, device=device)
     for first, second in zip(strided_cat([big, big.T], dim).chunk(2, dim), (big, big.T), strict=True):
         assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("alias", [lambda x: x, lambda x: x[:], lambda x: x.view(0, 2)])
+def test_an_empty_out_that_is_an_input_is_refused_and_unchanged(alias):
+    x = torch.zeros(0)
+    with pytest.raises(ValueError, match=r"^out must not"):
+        strided_cat((alias(x), torch.ones(3, 2)), out=x)
+    assert x.shape == (0,)

@@ -39,8 +39,8 @@ def strided_cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None =
     if list(out.shape) != shape:
         if out.numel():
             raise ValueError(f"out must have shape {shape}, got {list(out.shape)}")
-        if any(tensor is out for tensor in tensors):
-            raise ValueError("out must not be one of the inputs, which resizing it would change")
+        if any(tensor is out or tensor._base is out or tensor is out._base for tensor in tensors):
+            raise ValueError("out must not share an input's memory, which resizing it would change")
         out.resize_(shape)
     cat_into_op(parts, dim, out, requested_backend())
     return out

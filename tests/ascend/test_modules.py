@@ -127,3 +127,14 @@ def test_the_kernels_read_nothing_on_the_host(npu_rules, experts):
     d_pre, *_ = kernels.d_act(Product(x, weight[:, :, :8], tokens), groups, swiglu, pre, act[:, 0])
     kernels.slice_k(x, d_pre, groups, Destination(weight, add), tokens)
     assert d_pre.shape == (12, 16) and kernels.combine(act, inverse, x[:, :2]).shape == x.shape
+
+
+@pytest.mark.parametrize("activation", ["gelu", "geglu"])
+def test_the_shared_experts_gelu_is_exact(ascend, npu_rules, activation):
+    layer, x = MoELayer(16, 8, 4, 2, activation=activation, shared_ffn_size=8), 4 * torch.randn(10, 16)
+    with use_backend("reference"):
+        want = train_step(copy.deepcopy(layer), x, None)
+    with npu_rules():
+        got = train_step(layer, x, None)
+    for a, b in zip(got, want, strict=True):
+        assert_close(a, b)

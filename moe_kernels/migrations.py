@@ -1,0 +1,68 @@
+"""Opens what release 0.1.0 pickled. A pickle names each class by its import path, and holds its attributes.
+
+Importing the package adds a finder for the paths that are gone, so `pickle` and `torch.load` need no help.
+"""
+
+import sys
+from collections.abc import Callable
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any, NamedTuple
+
+State = dict[str, Any]
+
+
+class Moved(NamedTuple):
+    """Where a class is now, and what brings an instance's attributes up to date, in place."""
+
+    to: str
+    upgrade: Callable[[State], None] | None = None
+
+
+def _find(path: str) -> Any:
+    return resolve_name(f"moe_kernels.{path}")
+
+
+def _sharded_experts(state: State) -> None:
+    state["dispatcher"] = _find("modules.parallel.dispatcher:AllToAll")(state.pop("mesh"))
+
+
+_MOVED = {
+    "activations": {"ClampedSwiGLU": Moved("experts.activations:ClampedSwiGLU")},
+    "modules.balance": {"RoutingStatistics": Moved("modules:RoutingStatistics")},
+    "modules.ledger": {"Ledger": Moved("modules.routing.ledger:Ledger")},
+    "modules.lora_adapter": {"Adapter": Moved("modules.lora.adapter:Adapter")},
+    "modules.lora_ffn": {"AdaptedExpertFFN": Moved("modules:GroupedExpertFFN")},
+    "modules.loss_book": {"LossBook": Moved("modules.routing.loss_book:LossBook")},
+    "modules.parallel.experts": {"ShardedExperts": Moved("modules:GroupedExpertFFN", _sharded_experts)},
+    "modules.router": {"TopKRouter": Moved("modules:TopKRouter")},
+}
+
+
+def _stand_in(moved: Moved) -> Any:
+    """What the old name stands for: the present class, or one whose instances turn into it as they load."""
+    target, upgrade = _find(moved.to), moved.upgrade
+    if upgrade is None:
+        return target
+
+    def restore(instance: Any, state: State) -> None:
+        upgrade(state)
+        instance.__class__ = target
+        instance.__setstate__(state)
+
+    return type(target.__name__, (target,), {"__setstate__": restore})
+
+
+class _OldPaths(MetaPathFinder, Loader):
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        package, _dot, path = name.partition(".")
+        return ModuleSpec(name, self) if package == "moe_kernels" and path in _MOVED else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        for name, moved in _MOVED[module.__name__.partition(".")[2]].items():
+            setattr(module, name, _stand_in(moved))
+
+
+sys.meta_path.append(_OldPaths())
