@@ -1,5 +1,6 @@
 """transformers models on our experts."""
 
 from moe_kernels.modules.integrations.transformers.experts import register
+from moe_kernels.modules.integrations.transformers.loading import load_packed
 
-__all__ = ["register"]
+__all__ = ["load_packed", "register"]
