@@ -1,8 +1,8 @@
 """Mixture-of-experts layers and their parts, as `nn.Module`s."""
 
-
 from moe_kernels.modules.experts import GroupedExpertFFN
 from moe_kernels.modules.layer import MoELayer
+from moe_kernels.modules.packing import pack_experts
 from moe_kernels.modules.parallel import clip_grad_norm_, expert_parallel
 from moe_kernels.modules.permuter import TokenPermuter
 from moe_kernels.modules.routing.balance import RoutingStatistics, routing_statistics, update_balance
@@ -20,6 +20,7 @@ __all__ = [
     "aux_loss",
     "clip_grad_norm_",
     "expert_parallel",
+    "pack_experts",
     "routing_statistics",
     "update_balance",
 ]

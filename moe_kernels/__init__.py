@@ -9,13 +9,16 @@ from moe_kernels.ops.cat import strided_cat
 from moe_kernels.ops.grouped_matmul import grouped_matmul_slice_k, grouped_matmul_slice_m
 from moe_kernels.ops.permutation import permute, unpermute
 from moe_kernels.ops.sort import radix_sort
+from moe_kernels.quant.packed import PackedWeight, pack
 
 __all__ = [
     "ClampedSwiGLU",
+    "PackedWeight",
     "expert_ffn",
     "expert_ffn_sorted",
     "grouped_matmul_slice_k",
     "grouped_matmul_slice_m",
+    "pack",
     "permute",
     "radix_sort",
     "strided_cat",

@@ -17,8 +17,8 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 class PackedWeight(Tensor):
     """A stack of matrices in a packed format, with the shape and dtype of the numbers that it stands for.
 
-    It stays packed when it is moved, cast, transposed, or cut along the experts. A cast changes only the dtype
-    that it is decoded to. Other arithmetic decodes all of it first, and arithmetic in place raises.
+    It stays packed when it is moved, cast, transposed, or cut along the experts. A cast changes only the
+    dtype that it is decoded to. Other arithmetic decodes all of it first, and arithmetic in place raises.
 
     Attributes:
         records: uint8 `[E, bytes]`, as `quant.layout` describes them.

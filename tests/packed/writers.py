@@ -12,7 +12,7 @@ from tests.hf_models import strengthen, tiny_config, transformers
 
 
 def fp8(weight):
-    """transformers takes only whole blocks, so a ragged matrix is padded for it with zeros, as DeepSeek's are."""
+    """transformers takes only whole blocks, so a ragged matrix is padded for it with zeros."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
     quantizer = SimpleNamespace(quantization_config=transformers.FineGrainedFP8Config())

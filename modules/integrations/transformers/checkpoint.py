@@ -33,7 +33,7 @@ class Stored(NamedTuple):
 
 
 class Checkpoint:
-    """The safetensors files of a folder or a hub repository. `hub` holds `from_pretrained`'s download options."""
+    """The safetensors files of a folder or a hub repository. `hub` holds the options for downloading."""
 
     def __init__(self, path: str | os.PathLike, hub: dict[str, Any]) -> None:
         self.path, self.hub = os.fspath(path), hub
@@ -49,11 +49,11 @@ class Checkpoint:
         return None if file is None else json.loads(Path(file).read_bytes())
 
     def close(self) -> None:
-        """Unmap the files, so that the pages read so far leave the process's memory. Reading opens them again."""
+        """Unmap the files, so that the pages read so far leave the process. Reading opens them again."""
         self._open.clear()
 
     def weights(self, schemes: list[Scheme]) -> dict[str, Stored]:
-        """Everything in it, with each packed weight's tensors under the name that the dense one would have."""
+        """Everything in it, with a packed weight's tensors under the name that a dense one would have."""
         files = {key: file for file in self._files() for key in self._handle(file).keys()}  # noqa: SIM118
         rest, packed = set(files), {}
         for scheme in schemes:

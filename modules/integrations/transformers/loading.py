@@ -42,6 +42,18 @@ def load_packed(
         kwargs: as for `from_pretrained`. `quantization_config` may be a `BitsAndBytesConfig` for the dense
             layers, which are otherwise decoded to `dtype`.
     """
+    return _load(path, format, mesh, True, kwargs)
+
+
+def load_sharded(path: str | os.PathLike, mesh: Any, **kwargs: Any) -> Any:
+    """Open a transformers checkpoint for `expert_parallel`: each rank of `mesh` reads only its own experts.
+
+    They stay as they are stored: dense ones train, and packed ones are frozen. `kwargs` are `load_packed`'s.
+    """
+    return _load(path, None, mesh, False, kwargs)
+
+
+def _load(path: str | os.PathLike, format: str | None, mesh: Any, packed: bool, kwargs: dict) -> Any:
     _check_arguments(format, kwargs)
     register()
     checkpoint = Checkpoint(path, {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs})
@@ -49,7 +61,13 @@ def load_packed(
     dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or "auto"
     model_class, config, settings, kwargs = _configure(checkpoint, kwargs)
     job = _Job(
-        checkpoint, checkpoint.weights(schemes_of(settings)), format, mesh, dense, kwargs.get("key_mapping")
+        checkpoint,
+        checkpoint.weights(schemes_of(settings)),
+        format,
+        packed,
+        mesh,
+        dense,
+        kwargs.get("key_mapping"),
     )
     if generation := checkpoint.read_json("generation_config.json"):
         kwargs.setdefault("generation_config", transformers.GenerationConfig.from_dict(generation))
@@ -146,6 +164,7 @@ class _Job:
     checkpoint: Checkpoint
     weights: dict[str, Stored]
     format: str | None
+    packed: bool  # the caller asked for packed experts
     mesh: Any
     dense: Any  # the dense layers' `BitsAndBytesConfig`, or None
     key_mapping: dict | None
@@ -166,7 +185,7 @@ class _Job:
                 f"{type(model).__name__} has no experts that use transformers' experts interface"
             )
         formats = {stack.stored_format() for stack in stacks.values()} - {None}
-        if self.format is None and not formats:
+        if self.packed and self.format is None and not formats:
             raise ValueError(
                 f"the experts in {self.checkpoint.path} are not packed: name a format, such as 'nf4'"
             )
@@ -193,9 +212,8 @@ class _Job:
             raise ValueError(f"{stack.shape[0]} experts cannot be shared evenly among {ranks} ranks")
         weight = stack.read(range(rank * each, (rank + 1) * each), device).to(dtype)
         self.checkpoint.close()
-        return nn.Parameter(
-            weight if self.mesh is None else from_local(weight, self.mesh), requires_grad=False
-        )
+        trains = not isinstance(weight, PackedWeight)
+        return nn.Parameter(weight if self.mesh is None else from_local(weight, self.mesh), trains)
 
 
 class _Unquantized(HfQuantizer):

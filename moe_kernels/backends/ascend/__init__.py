@@ -67,8 +67,11 @@ class AscendBackend(ReferenceBackend):
 
     def slice_m(self, product: Product, groups: Groups, out_dtype: torch.dtype | None = None) -> Tensor:
         (a, b, tokens, bias, low_a, low_b), ends = product, groups.table
-        assert isinstance(b, Tensor)
-        out = matmuls.slice_m(_matmul_rows(a, tokens), b, ends, bias, out_dtype or a.dtype)
+        rows, dtype = _matmul_rows(a, tokens), out_dtype or a.dtype
+        if isinstance(b, Tensor):
+            out = matmuls.slice_m(rows, b, ends, bias, dtype)
+        else:
+            out = matmuls.packed_slice_m(rows, b, ends, bias, dtype)
         if low_a is not None and low_b is not None:
             out += matmuls.slice_m(low_a, low_b, ends, None, out.dtype)
         return (

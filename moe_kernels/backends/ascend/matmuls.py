@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from moe_kernels.backends.ascend.layout import as_weight, row_major
+from moe_kernels.quant.encoded import Encoded
+from moe_kernels.quant.formats import decode, pieces, take
 
 MAX_GROUPS = 1024
 MAX_WIDTH = 65535  # of an operand's innermost axis
@@ -44,6 +46,15 @@ def slice_m(a: Tensor, b: Tensor, ends: Tensor, bias: Tensor | None, dtype: torc
     if bias is not None:
         bias = row_major(bias.to(torch.float16 if a.dtype == torch.float16 else torch.float32))
     return _grouped_matmul(SLICE_M, row_major(a), as_weight(b), ends, bias).to(dtype)
+
+
+def packed_slice_m(a: Tensor, b: Encoded, ends: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`slice_m` with `b` decoded a piece at a time. A piece's first group takes all the rows before it."""
+    out = a.new_zeros(len(a), b.shape[2], dtype=dtype)
+    for piece in pieces(b):
+        part = slice_m(a, decode(take(b, piece)), ends[piece], None if bias is None else bias[piece], dtype)
+        out = torch.where(rows_from(ends[piece.start - 1], a), part, out) if piece.start else part
+    return out
 
 
 def slice_k(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:

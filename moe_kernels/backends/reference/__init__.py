@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moe_kernels.backends.activation import Activation
 from moe_kernels.backends.protocol import Destination, Groups, Plan, Product, sum_dtype
+from moe_kernels.quant.formats import decode, take
 
 
 def _widen(x: Tensor) -> Tensor:
@@ -78,12 +79,12 @@ class ReferenceBackend:
 
     def slice_m(self, product: Product, groups: Groups, out_dtype: torch.dtype | None = None) -> Tensor:
         a, b, tokens, bias, low_a, low_b = product
-        assert isinstance(b, Tensor)
         a = a if tokens is None else self.gather(a, tokens)
         out = a.new_zeros(len(a), b.shape[2], dtype=out_dtype)
         for g, rows in enumerate(_row_ranges(groups)):
             if rows.start < rows.stop:
-                total = _matmul(a[rows], b[g])
+                matrix = b[g] if isinstance(b, Tensor) else decode(take(b, slice(g, g + 1)))[0]
+                total = _matmul(a[rows], matrix)
                 if low_a is not None and low_b is not None:
                     total += _matmul(low_a[rows], low_b[g])
                 out[rows] = total if bias is None else total + bias[g]
