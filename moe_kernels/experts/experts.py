@@ -24,6 +24,8 @@ from moe_kernels.ops.checks import (
 )
 from moe_kernels.ops.library import observed
 from moe_kernels.ops.permutation import as_matrix, permute, plan_op, restore_shape, unpermute
+from moe_kernels.quant.encoded import Encoded
+from moe_kernels.quant.packed import operand
 
 _RANK_MULTIPLE = 8  # 16 bytes, the least that the tuned kernels load
 
@@ -144,8 +146,15 @@ def _check_terms(name: str, projection: Projection, rows: str, columns: str) -> 
 def _spread(name: str, projection: Projection, dtype: torch.dtype) -> tuple[Tensors, str]:
     """The projection's tensors by name, for matmuls in `dtype`; and the format of the weight's parts."""
     weight, bias, adapter, _ = projection
+    stack, format = operand(weight), ""
     tensors = {f"{name}.weight": weight}
-    if weight.dtype != dtype:  # out of autograd's sight, so that the gradient comes in the weight's dtype
+    if isinstance(stack, Encoded):
+        if stack.transposed:
+            raise ValueError(f"the {name} weight is packed along its outputs: pack it as [E, out, in]")
+        stand_in = stack.parts[0].new_empty((), dtype=dtype).expand(stack.shape)  # only its shape is read
+        tensors = {f"{name}.weight": stand_in} | {f"{name}.part{i}": p for i, p in enumerate(stack.parts)}
+        format = stack.format
+    elif weight.dtype != dtype:  # out of autograd's sight, so that the gradient comes in the weight's dtype
         tensors[f"{name}.part0"] = weight.detach().to(dtype)
     if bias is not None:
         tensors[f"{name}.bias"] = bias.to(dtype)
@@ -154,7 +163,7 @@ def _spread(name: str, projection: Projection, dtype: torch.dtype) -> tuple[Tens
         if missing := -a.shape[1] % _RANK_MULTIPLE:
             a, b = F.pad(a, (0, 0, 0, missing)), F.pad(b, (0, missing))
         tensors |= {f"{name}.a": a, f"{name}.b": b}
-    return tensors, ""
+    return tensors, format
 
 
 def _step(tensors: Tensors, activation: Activation, low_memory: bool, **projections: Projection) -> Tensor:
