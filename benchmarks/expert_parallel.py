@@ -1,32 +1,27 @@
-"""Expert parallelism from one device: the bytes counted, one rank's work timed, and the links on paper.
+"""Expert parallelism from one device: the bytes counted, a mesh of one rank, and eight with simulated links.
 
 python -m benchmarks.expert_parallel
 """
 
 import argparse
-import copy
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from benchmarks.options import require_positive
 from benchmarks.shapes import SHAPES, Shape
 from benchmarks.timing import Run, best_device, sustained
-from moe_kernels import expert_ffn, unpermute
-from moe_kernels.backends.protocol import shorten
 from moe_kernels.modules import GroupedExpertFFN, expert_parallel
-from moe_kernels.modules.parallel.dispatch import pack, plan_by_rank
+from moe_kernels.modules.parallel.route import owners, without_repeats
 from moe_kernels.modules.routing.selection import limit_to_groups
 
 NODE = 8  # devices that share the fast links
 TRANSFERS = 4  # tokens and results, and the gradients of both
-HEADING = (
-    "| layer | devices | degree | bytes a token | with a row a slot | experts, ms | packing, ms "
-    "| links, ms | with a row a slot | step, ms |\n" + "|---" * 10 + "|"
-)
 
 
 class Model(NamedTuple):
@@ -38,7 +33,8 @@ class Model(NamedTuple):
 
     def route(self) -> Tensor:
         """One rank's `[T, K]` ids, from scores that favour no expert."""
-        scores = torch.rand(self.shape.tokens, self.shape.experts, device=best_device())
+        generator = torch.Generator().manual_seed(0)
+        scores = torch.rand(self.shape.tokens, self.shape.experts, generator=generator).to(best_device())
         if self.num_groups > 1:
             scores = limit_to_groups(scores, self.num_groups, self.top_groups, 2)
         return scores.topk(self.shape.top_k).indices
@@ -50,61 +46,57 @@ MODELS = {
 }
 
 
-def leaf(*sizes: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    return torch.randn(sizes, dtype=dtype, device=best_device()).mul_(sizes[-1] ** -0.5).requires_grad_()
-
-
-def expert_work(model: Model, degree: int) -> Run:
-    """Rank 0's experts, forward and backward, on what all ranks would send it."""
-    shape, local = model.shape, model.shape.experts // degree
-    ids = torch.cat([sent[(sent < local).any(1)] for sent in (model.route() for _ in range(degree))])
-    x, weights = leaf(len(ids), shape.hidden), leaf(*ids.shape, dtype=torch.float32)
-    gate_up, down = leaf(local, 2 * shape.ffn, shape.hidden), leaf(local, shape.hidden, shape.ffn)
-    slots = int((ids < local).sum())
-
-    def run() -> None:
-        out = expert_ffn(x, gate_up, down, ids, weights, max_rows=slots)
-        for grad in torch.autograd.grad(out, (gate_up, down, x, weights), x)[:2]:
-            grad.div_(degree)
-
-    return run
-
-
-def packing_work(model: Model, degree: int) -> Run:
-    """A sender's plan, gather and combine, forward and backward."""
-    x, ids, local = leaf(model.shape.tokens, model.shape.hidden), model.route(), model.shape.experts // degree
-
-    def run() -> None:
-        plan = plan_by_rank(ids, local, degree)[0]
-        plan = shorten(plan, int(plan.group_ends[-1]))
-        torch.autograd.grad(unpermute(pack(x, plan), plan), x, x)
-
-    return run
+def rows_to_ranks(model: Model, degree: int) -> tuple[Tensor, Tensor]:
+    """What rank 0 has for each rank: the tokens, and the slots."""
+    targets = owners(model.route(), model.shape.experts, degree)
+    rows, slots = (t[t >= 0].bincount(minlength=degree) for t in (without_repeats(targets), targets))
+    return rows, slots
 
 
 def bytes_to_ranks(model: Model, degree: int) -> tuple[Tensor, Tensor]:
     """What rank 0 sends to each rank in a step: with a row for each token and rank, and for each slot."""
-    plan, slot_ends = plan_by_rank(model.route(), model.shape.experts // degree, degree)
-    rows, slots = (ends.diff(prepend=ends.new_zeros(1)).double() for ends in (plan.group_ends, slot_ends))
-    row, choices = 2 * model.shape.hidden, 8 * model.shape.top_k
+    (rows, slots), row, choices = rows_to_ranks(model, degree), 2 * model.shape.hidden, 8 * model.shape.top_k
     return rows * (TRANSFERS * row + 2 * choices), slots * TRANSFERS * row
 
 
-def estimate(name: str, model: Model, devices: int, options: argparse.Namespace) -> None:
-    degree = min(devices, model.shape.experts)
-    traffic = bytes_to_ranks(model, degree)
-    ours, per_slot = (int(sent[1:].sum() / model.shape.tokens) for sent in traffic)
-    links, links_per_slot = (
-        float(max(sent[1:NODE].sum() / options.node_gbs, sent[NODE:].sum() / options.network_gbs)) / 1e6
-        for sent in traffic
-    )
-    experts = milliseconds(expert_work(model, degree), options.seconds)
-    packing = milliseconds(packing_work(model, degree), options.seconds)
-    print(
-        f"| {name} | {devices} | {degree} | {ours:,} | {per_slot:,} | {experts:.1f} | {packing:.1f} "
-        f"| {links:.1f} | {links_per_slot:.1f} | {experts + packing + links:.1f} |",
-        flush=True,
-    )
+def traffic(models: dict[str, Model], options: argparse.Namespace) -> None:
+    print("| layer | devices | degree | bytes a token | with a row a slot | links, ms |\n" + "|---" * 6 + "|")
+    for name, model in models.items():
+        for devices in options.devices:
+            sent, by_slot = bytes_to_ranks(model, degree := min(devices, model.shape.experts))
+            ours, theirs = (int(each[1:].sum() / model.shape.tokens) for each in (sent, by_slot))
+            links = max(sent[1:NODE].sum() / options.node_gbs, sent[NODE:].sum() / options.network_gbs) / 1e6
+            print(f"| {name} | {devices} | {degree} | {ours:,} | {theirs:,} | {links:.1f} |", flush=True)
+
+
+def step(model: Model, mesh: DeviceMesh | None, forwards: int = 1, **options: Any) -> Run:
+    """The experts' forward and backward pass. Any further forward passes come first, without gradients."""
+    shape, device, ids = model.shape, best_device(), model.route()
+    experts = GroupedExpertFFN(shape.hidden, shape.ffn, shape.experts, device="meta", dtype=torch.bfloat16)
+    if mesh is not None:
+        expert_parallel(experts, mesh, **options)
+    experts.to_empty(device=device).reset_parameters()
+    x = torch.randn(shape.tokens, shape.hidden, device=device, dtype=torch.bfloat16, requires_grad=True)
+    weights = torch.rand(ids.shape, device=device, requires_grad=True)
+
+    def run() -> None:
+        with torch.no_grad():
+            for _ in range(forwards - 1):
+                experts(x, ids, weights)
+        torch.autograd.grad(experts(x, ids, weights), (x, weights, *experts.parameters()), x.detach())
+
+    return run
+
+
+def captured(run: Run) -> Run:
+    """The replay of a CUDA graph."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run()
+    with torch.cuda.graph(graph, stream=stream):
+        run()
+    return lambda inputs=run: graph.replay()  # type: ignore[misc]  # `run` keeps the graph's inputs alive
 
 
 def milliseconds(run: Run, seconds: float) -> float:
@@ -112,19 +104,47 @@ def milliseconds(run: Run, seconds: float) -> float:
     return 1000 * sustained(run, seconds)
 
 
+@contextmanager
+def world(backend: str | None, size: int) -> Iterator[DeviceMesh]:
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=size)
+    yield init_device_mesh(best_device().type, (size,))
+    dist.destroy_process_group()
+
+
 def one_rank(model: Model, seconds: float) -> None:
-    """The real code on a mesh of one, where each all-to-all is a copy, beside the unsharded module."""
-    shape, device = model.shape, best_device()
-    plain = GroupedExpertFFN(shape.hidden, shape.ffn, shape.experts, device=device, dtype=torch.bfloat16)
-    x, ids = leaf(shape.tokens, shape.hidden), model.route()
-    weights = leaf(*ids.shape, dtype=torch.float32)
-    sharded = expert_parallel(copy.deepcopy(plain), init_device_mesh(device.type, (1,)))
-    for name, experts in {"unsharded": plain, "one rank": sharded}.items():
+    """The real code and collectives on a mesh of one, where each all-to-all is a copy."""
+    plain = milliseconds(step(model, None), seconds)
+    print(f"unsharded: {plain:.2f} ms")
+    with world(None, 1) as mesh:
+        for name, bound in {"one rank": None, "one rank, rows_per_peer": model.shape.tokens}.items():
+            time = milliseconds(step(model, mesh, rows_per_peer=bound), seconds)
+            print(f"{name}: {time:.2f} ms, {time / plain:.2f} times that", flush=True)
 
-        def run(experts: GroupedExpertFFN = experts) -> None:
-            torch.autograd.grad(experts(x, ids, weights), (x, weights, *experts.parameters()), x)
 
-        print(f"{name}: {milliseconds(run, seconds):.2f} ms", flush=True)
+def simulated(model: Model, options: argparse.Namespace) -> None:
+    """One rank of a node. What is hidden is the time saved against a step that waits for every transfer."""
+    from benchmarks.links import simulated_links
+
+    bound = int(rows_to_ranks(model, NODE)[0].max() * 1.02)
+    delay = float(bytes_to_ranks(model, NODE)[0][1:].sum()) / options.node_gbs / 1e6
+    with (
+        world("fake", NODE) as mesh,
+        simulated_links(model.shape, NODE, options.node_gbs, options.held) as links,
+    ):
+        links.blocking = True
+        serial = milliseconds(step(model, mesh), options.seconds)
+        links.blocking = False
+        print(f"simulated, {NODE} ranks, nothing overlapped: {serial:.2f} ms, of which links {delay:.2f} ms")
+        for chunks in options.chunks:
+            runs = {
+                "eager": step(model, mesh, chunks=chunks),
+                "rows_per_peer, CUDA graph": captured(step(model, mesh, chunks=chunks, rows_per_peer=bound)),
+            }
+            for name, run in runs.items():
+                time = milliseconds(run, options.seconds)
+                print(
+                    f"simulated, chunks={chunks}, {name}: {time:.2f} ms, {(serial - time) / delay:.0%} hidden"
+                )
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -133,20 +153,18 @@ def main(arguments: list[str] | None = None) -> None:
     add("--devices", type=int, nargs="+", default=[8, 64, 256], choices=[2**n for n in range(11)])
     add("--node-gbs", type=float, default=360, help="GB/s that a device sends within its node")
     add("--network-gbs", type=float, default=40, help="GB/s that it sends to other nodes")
-    add("--seconds", type=float, default=0.3, help="for each timing")
+    add("--chunks", type=int, nargs="+", default=[1, 2, 4], help="of the simulated steps")
+    add("--held", type=int, default=16, help="multiprocessors that a simulated transfer holds")
+    add("--seconds", type=float, default=0.5, help="for each timing")
     add("--shrink", type=int, default=1, help="divide tokens and widths by this")
     options = parser.parse_args(arguments)
-    require_positive(parser, options, "node_gbs", "network_gbs", "seconds", "shrink")
+    require_positive(parser, options, "node_gbs", "network_gbs", "chunks", "held", "seconds", "shrink")
 
     models = {name: m._replace(shape=m.shape.shrunk(options.shrink)) for name, m in MODELS.items()}
-    torch.manual_seed(0)
-    print(HEADING)
-    for name, model in models.items():
-        for devices in options.devices:
-            estimate(name, model, devices, options)
-    dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+    traffic(models, options)
     one_rank(models["qwen3-30b"], options.seconds)
-    dist.destroy_process_group()
+    if best_device().type == "cuda":
+        simulated(models["qwen3-30b"], options)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from moe_kernels import ClampedSwiGLU
 from moe_kernels.experts import Experts, Projection
 from moe_kernels.experts.activations import activate, resolve_activation
 from moe_kernels.modules.settings import check_sizes
+from moe_kernels.modules.shards import draw_uniform_
 
 
 def read_projection(module: nn.Module, weight: Tensor, bias: Tensor | None, adapter: str) -> Projection:
@@ -81,13 +82,9 @@ class GroupedExpertFFN(nn.Module):
     @torch.no_grad()
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Draw each expert's weights as `nn.Linear` does, and zero the biases."""
-        gate_up, down, *biases = tensors = self.tensors()
-        if self.dispatcher is not None and not down.is_meta:
-            generator = self.dispatcher.generator(down, generator)
-            gate_up, down, *biases = (None if t is None else t.to_local() for t in tensors)  # type: ignore
+        gate_up, down, *biases = self.tensors()
         for weight in (gate_up, down):
-            bound = weight.shape[2] ** -0.5
-            nn.init.uniform_(weight, -bound, bound, generator)
+            draw_uniform_(weight, weight.shape[2] ** -0.5, generator)
         for bias in biases:
             if bias is not None:
                 nn.init.zeros_(bias)
@@ -143,6 +140,12 @@ class SharedExpert(nn.Module):
         self.gate_up_proj = nn.Linear(hidden_size, pre_size, bias, device, dtype)
         self.down_proj = nn.Linear(ffn_size, hidden_size, bias, device, dtype)
         self.gate = nn.Linear(hidden_size, 1, False, device, dtype) if gate else None
+
+    def reset_parameters(self) -> None:
+        """As `nn.Linear` does, which on a CPU would give all shards of a DTensor the same values."""
+        for linear in self.children():
+            for parameter in linear.parameters():
+                draw_uniform_(parameter, linear.in_features**-0.5)  # type: ignore[operator]
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.down_proj(activate(self.activation, self.gate_up_proj(x)))

@@ -1,14 +1,16 @@
 """Parameters that may be DTensors. They are known by a method, since some builds of torch lack the class."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def is_sharded(tensor: object) -> bool:
     """Whether it is a DTensor."""
-    return hasattr(tensor, "to_local")
+    return hasattr(type(tensor), "to_local")  # torch.compile hides it on the tensor itself
 
 
 def local(tensor: Any) -> Tensor:
@@ -47,3 +49,24 @@ def draw_uniform_(parameter: Any, bound: float, generator: torch.Generator | Non
         seed = int(torch.randint(2**62, (), generator=generator, device=where))
         generator = torch.Generator(parameter.device).manual_seed(seed + shard)
     local(parameter).uniform_(-bound, bound, generator=generator)
+
+
+def keep_routing_weights(experts: nn.Module) -> None:
+    """If `fully_shard` casts the inputs of `experts`, let it cast the tokens alone. Call it before them.
+
+    Its `MixedPrecisionPolicy` would round the float32 routing weights too.
+    """
+    if hasattr(experts, "_get_fsdp_state"):
+        _cast_tokens_only(experts)
+
+
+@torch.compiler.disable
+def _cast_tokens_only(experts: Any) -> None:
+    state = experts._get_fsdp_state()
+    if (policy := state._mp_policy).cast_forward_inputs and policy.param_dtype is not None:
+        state._mp_policy = replace(policy, cast_forward_inputs=False)
+        experts.register_forward_pre_hook(partial(_cast_tokens, policy.param_dtype))
+
+
+def _cast_tokens(dtype: torch.dtype, experts: nn.Module, arguments: tuple) -> tuple:
+    return *(x.to(dtype) for x in arguments[:1]), *arguments[1:]

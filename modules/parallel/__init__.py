@@ -1,6 +1,6 @@
-"""Expert parallelism: `dispatcher` runs a rank's share, `dispatch` routes to it, `transfer` moves rows."""
+"""Expert parallelism. `dispatcher` leads a call: `route` says where rows go, and `exchange` moves them."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -9,23 +9,31 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from moe_kernels.modules.experts import GroupedExpertFFN
 from moe_kernels.modules.parallel.clip import clip_grad_norm_
 from moe_kernels.modules.parallel.dispatcher import AllToAll
-from moe_kernels.modules.settings import check_model
+from moe_kernels.modules.parallel.fsdp import prepare_for_fsdp
+from moe_kernels.modules.settings import check_model, check_sizes
+from moe_kernels.modules.shards import from_local
+from moe_kernels.quant.packed import PackedWeight
 
 __all__ = ["clip_grad_norm_", "expert_parallel"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def expert_parallel(model: Model, mesh: DeviceMesh) -> Model:
-    """Spread the experts of every `MoELayer` or `GroupedExpertFFN` in `model` over `mesh`, in place.
+def expert_parallel(
+    model: Model, mesh: DeviceMesh, *, chunks: int = 1, rows_per_peer: int | None = None
+) -> Model:
+    """Spread the experts in `model`, ours or transformers', over `mesh`, in place.
 
     Their parameters become DTensors sharded by expert, with the values that the mesh's first rank held, and
     the calls stay the same. Their gradients are those of the mean of the ranks' losses, as under FSDP.
-    Every rank calls this, before `fully_shard` and before making the optimizer.
+    Every rank calls this with the same options, before `fully_shard` and before making the optimizer.
 
     Args:
         model: on any device, meta included.
         mesh: one axis, such as `mesh["ep"]`, whose size divides the number of experts.
+        chunks: send the tokens in that many parts, so that one travels while the experts work on another.
+        rows_per_peer: the most tokens that one rank sends to another, or to itself, in one call. That many
+            rows then always travel, and the host never waits. Passing it fails an assertion on the device.
 
     Returns:
         `model`.
@@ -35,33 +43,66 @@ def expert_parallel(model: Model, mesh: DeviceMesh) -> Model:
         raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}")
     if mesh.ndim != 1:
         raise ValueError(f'mesh must have one axis, such as mesh["ep"], got shape {list(mesh.shape)}')
-    found = {name or "model": m for name, m in model.named_modules() if isinstance(m, GroupedExpertFFN)}
+    check_sizes(chunks=chunks, rows_per_peer=1 if rows_per_peer is None else rows_per_peer)
+    found: dict[str, Any] = {name: module for name, module in model.named_modules() if _is_experts(module)}
     if not found:
         raise ValueError(
-            f"model must hold a MoELayer or GroupedExpertFFN, but {type(model).__name__} has none"
+            "model must hold a MoELayer, a GroupedExpertFFN or experts that use transformers' interface, "
+            f"but {type(model).__name__} has none"
         )
     for name, experts in found.items():  # all first, so that a refusal leaves the model as it was
-        _check_shardable(name, experts, mesh.size())
+        _check_shardable(name or "model", experts, mesh)
 
     sharded: dict[Tensor, nn.Parameter] = {}  # tied weights stay tied
-    for experts in found.values():
-        for name, whole in list(experts.named_parameters()):
-            if whole not in sharded:
-                shard = distribute_tensor(whole.detach(), mesh, [Shard(0)])
-                sharded[whole] = nn.Parameter(shard, whole.requires_grad)
-            setattr(experts, name, sharded[whole])
-        experts.dispatcher = AllToAll(mesh)
+    for name, experts in found.items():
+        for module in experts.modules():
+            for key, whole in list(module.named_parameters(recurse=False)):
+                if whole not in sharded:
+                    sharded[whole] = _shard(whole, mesh)
+                setattr(module, key, sharded[whole])
+        experts.dispatcher = AllToAll(mesh, chunks, rows_per_peer)
+        prepare_for_fsdp(experts, model.get_submodule(name.rpartition(".")[0]) if name else None)
+        if not isinstance(experts, GroupedExpertFFN):
+            from moe_kernels.modules.integrations.transformers import experts as hf  # an optional library
+
+            hf.register()
+            experts.config._experts_implementation = hf.NAME
     return model
 
 
-def _check_shardable(name: str, experts: GroupedExpertFFN, ranks: int) -> None:
-    if any(isinstance(parameter, DTensor) for parameter in experts.parameters()):
-        raise ValueError(f"{name} is already sharded: call expert_parallel once, and before fully_shard")
-    if type(experts) is not GroupedExpertFFN:
-        raise TypeError(
-            f"{name} must be a plain GroupedExpertFFN to be sharded, got {type(experts).__name__}"
+def _is_experts(module: nn.Module) -> bool:
+    return isinstance(module, GroupedExpertFFN) or {"has_gate", "is_transposed"} <= vars(module).keys()
+
+
+def _check_shardable(name: str, experts: Any, mesh: DeviceMesh) -> None:
+    by_expert = mesh, (Shard(0),)  # as a sharded load leaves a weight
+    if (
+        getattr(experts, "dispatcher", None) is not None
+        or getattr(experts, "_is_expert_parallel", False)
+        or getattr(experts, "_is_fsdp_managed_module", False)
+        or any(
+            isinstance(p, DTensor) and (p.device_mesh, p.placements) != by_expert
+            for p in experts.parameters()
         )
-    if "lora_up" in experts._modules:
-        raise TypeError(f"{name} must be a plain GroupedExpertFFN to be sharded, but it has adapters")
-    if experts.num_experts % ranks:
-        raise ValueError(f"{name} has {experts.num_experts} experts, which do not divide over {ranks} ranks")
+    ):
+        raise ValueError(f"{name} is already sharded: call expert_parallel once, and before fully_shard")
+    if isinstance(experts, GroupedExpertFFN) and type(experts).forward is not GroupedExpertFFN.forward:
+        raise TypeError(
+            f"{name} must keep GroupedExpertFFN's forward, but {type(experts).__name__} has its own"
+        )
+    if (count := len(experts.down_proj)) % mesh.size():
+        raise ValueError(f"{name} has {count} experts, which do not divide over {mesh.size()} ranks")
+    for key, _ in experts.named_parameters():
+        if not key.removesuffix("_bias").endswith("_proj") and not key.startswith(("lora_up.", "lora_down.")):
+            raise ValueError(
+                f"{name}.{key} is no weight, bias or adapter of a projection, so it cannot be sharded"
+            )
+
+
+def _shard(whole: Tensor, mesh: DeviceMesh) -> nn.Parameter:
+    shard = whole.detach()
+    if isinstance(shard, PackedWeight):  # no collective takes one, so each rank keeps its own part
+        shard = from_local(shard.chunk(mesh.size())[mesh.get_local_rank()].clone(), mesh)
+    elif not isinstance(shard, DTensor):
+        shard = distribute_tensor(shard, mesh, [Shard(0)])
+    return nn.Parameter(shard, whole.requires_grad)

@@ -37,9 +37,11 @@ def _call(function, arguments, options):
 class Ranks:
     """`ranks(size, function, ...)` gives each rank's result. The processes stay for later calls."""
 
-    def __init__(self):
+    def __init__(self, *preload):
         self.context = multiprocessing.get_context("forkserver")  # so that torch is imported only once
-        self.context.set_forkserver_preload(["moe_kernels.modules", "torch.distributed.checkpoint"])
+        if torch.cuda.is_available():  # the test modules may start CUDA, which does not survive a fork
+            preload = ()
+        self.context.set_forkserver_preload(["moe_kernels.modules", "torch.distributed.checkpoint", *preload])
         self.folder, self.worlds = tempfile.TemporaryDirectory(), {}
 
     def __enter__(self):

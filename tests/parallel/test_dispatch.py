@@ -13,7 +13,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from moe_kernels import use_backend
+from moe_kernels.backends.reference import ReferenceBackend
 from moe_kernels.modules import GroupedExpertFFN, MoELayer, expert_parallel
+from moe_kernels.modules.shards import local
 from tests.oracle import assert_close, expert_loop
 
 H, I, E, K = 16, 8, 8, 3  # noqa: E741
@@ -47,6 +49,8 @@ def check_against_loop(
     autocast=False,
     backend=None,
     device="cpu",
+    compiler=None,
+    **options,
 ):
     """Returns this rank's result and gradients. The inputs of `constant_ranks` need no gradient."""
     torch.manual_seed(0)
@@ -54,14 +58,15 @@ def check_against_loop(
     whole = GroupedExpertFFN(H, I, E, bias=True, low_memory=low_memory, device=device)
     for bias in whole.tensors()[2:]:
         torch.nn.init.normal_(bias)
-    experts = expert_parallel(copy.deepcopy(whole).requires_grad_(not frozen), world(device))
+    experts = expert_parallel(copy.deepcopy(whole).requires_grad_(not frozen), world(device), **options)
+    call = torch.compile(experts, fullgraph=True, backend=compiler) if compiler else experts
     total, mine = sum(tokens[:size]), slice(sum(tokens[:rank]), sum(tokens[: rank + 1]))
     x, weights, d_out = (torch.randn(total, width, device=device) for width in (H, slots, H))
     ids = torch.randint(*id_range, (total, slots), device=device)
 
     inputs = [t[mine].clone().requires_grad_(rank not in constant_ranks) for t in (x, weights)]
     with torch.autocast(device, torch.bfloat16, autocast), use_backend(backend) if backend else nullcontext():
-        out = experts(inputs[0], ids[mine], inputs[1])
+        out = call(inputs[0], ids[mine], inputs[1])
     out.backward(d_out[mine].to(out.dtype))
     assert out.dtype == (torch.bfloat16 if autocast else torch.float32)
 
@@ -97,28 +102,88 @@ CASES = {
 }
 
 
+OPTIONS = {
+    "default": {},
+    "chunks": {"chunks": 3},
+    "rows_per_peer": {"rows_per_peer": 12},
+    "both": {"chunks": 5, "rows_per_peer": 12},
+}
+
+
+def check_every_case(**options):
+    for name, case in CASES.items():
+        if name == "frozen experts" and "rows_per_peer" in options:  # refused, as tested below
+            case = {"frozen": True}
+        try:
+            check_against_loop(**case | options)
+        except Exception as error:
+            error.add_note(f"case: {name}")
+            raise
+
+
 @pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("case", CASES)
-def test_results_and_gradients_equal_the_loop(ranks, size, case):
-    ranks(size, check_against_loop, **CASES[case])
+@pytest.mark.parametrize("options", OPTIONS)
+def test_results_and_gradients_equal_the_loop(ranks, size, options):
+    ranks(size, check_every_case, **OPTIONS[options])
+
+
+def test_with_a_bound_the_experts_compile_to_one_graph(ranks):
+    ranks(2, check_against_loop, tokens=(0, 9), id_range=(-1, E), compiler="aot_eager", **OPTIONS["both"])
+
+
+def check_bound(compiler):
+    experts = expert_parallel(GroupedExpertFFN(H, I, E), world(), chunks=2, rows_per_peer=5)
+    call = torch.compile(experts, fullgraph=True, backend=compiler) if compiler else experts
+    x, weights, ids = torch.randn(6, H), torch.rand(6, 1), torch.tensor([[0]] * 5 + [[E - 1]])
+    assert call(x, ids, weights).all()  # exactly at the bound, and no token is dropped
+    if dist.get_rank() == 1:
+        ids[5] = 1
+    with pytest.raises(RuntimeError, match="more than rows_per_peer"):  # on the other rank too
+        call(x, ids, weights)
+    if not compiler:
+        with pytest.raises(RuntimeError, match="must need gradients on all ranks"):
+            experts.requires_grad_(False)(x.requires_grad_(dist.get_rank() == 0), ids * 0 - 1, weights)
+
+
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+def test_passing_the_bound_stops_every_rank(ranks, compiler):
+    ranks(2, check_bound, compiler)
+
+
+def check_retained_graph():
+    experts = expert_parallel(GroupedExpertFFN(H, I, E), world(), chunks=2)
+    x = torch.randn(6, H, requires_grad=True)
+    loss = experts(x, torch.randint(E, (6, K)), torch.rand(6, K)).square().sum()
+    (first,) = torch.autograd.grad(loss, experts.down_proj, retain_graph=True)
+    torch.autograd.grad(loss, x, retain_graph=True)
+    loss.backward()
+    assert_close(experts.down_proj.grad.to_local(), first.to_local())
+
+
+def test_each_backward_pass_through_a_retained_graph_starts_anew(ranks):
+    ranks(2, check_retained_graph)
 
 
 def test_the_triton_kernels_take_the_shortened_plans(ranks, device):
     pytest.importorskip("triton")
-    ranks(2, check_against_loop, tokens=(3, 6), id_range=(-1, E), backend="triton", device=device.type)
+    ranks(
+        2, check_against_loop, tokens=(3, 6), id_range=(-1, E), backend="triton", device=device.type, chunks=2
+    )
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("size", "transport"), [(1, "nccl"), (2, "gloo"), (2, "nccl")])
-def test_every_case_on_the_gpu(ranks, size, transport):
-    if transport == "nccl" and torch.cuda.device_count() < size:
-        pytest.skip("NCCL needs a card for each rank")
-    for case in CASES.values():
-        ranks(size, check_against_loop, transport=transport, device="cuda", **case)
+def test_every_case_on_the_gpu(ranks, cards):
+    for options in OPTIONS.values():
+        ranks(cards, check_every_case, transport="nccl", device="cuda", **options)
+
+
+@pytest.mark.gpu
+def test_every_case_with_two_ranks_on_one_gpu(ranks):
+    ranks(2, check_every_case, device="cuda", chunks=3)
 
 
 def test_two_runs_give_the_same_bits(ranks):
-    first, second = (ranks(4, check_against_loop, autocast=True) for _ in range(2))
+    first, second = (ranks(4, check_against_loop, autocast=True, chunks=2) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
@@ -144,23 +209,34 @@ def test_a_token_goes_to_a_rank_once(ranks):
 
 
 def check_overlap():
-    layer = expert_parallel(MoELayer(H, I, E, K, shared_ffn_size=I), world())
+    layer = expert_parallel(MoELayer(H, I, E, K, shared_ffn_size=I), world(), chunks=2)
     events, real = [], dist.all_to_all_single
 
-    def start(*arguments, **options):
-        if (work := real(*arguments, **options)) is not None:
-            events.append("start")
-            return mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
+    def start(out, *arguments, **options):
+        work = real(out, *arguments, **options)
+        if out.shape[1] != H:  # the counts, or the ids and weights
+            return work
+        events.append("start")
+        return mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
+
+    def noted(name):
+        kernel = getattr(ReferenceBackend, name)
+        return lambda *arguments: events.append(name) or kernel(*arguments)
 
     layer.shared.register_forward_hook(lambda *_: events.append("shared"))
     layer.shared.gate_up_proj.weight.register_hook(lambda _: events.append("shared"))
-    with mock.patch.object(dist, "all_to_all_single", start):
+    kernels = {name: noted(name) for name in ("up", "d_act", "slice_k")}
+    with (
+        mock.patch.object(dist, "all_to_all_single", start),
+        mock.patch.multiple(ReferenceBackend, **kernels),
+    ):
         layer(torch.randn(6, H, requires_grad=True)).sum().backward()
-    tokens, results = ["start", "start", "shared", "wait", "wait"], ["start", "wait"]
-    assert events == [*tokens, *results, *results, *tokens]
+    forward = "start start shared " + "wait up start " * 2 + "wait wait "
+    backward = "start start " + "wait d_act start slice_k slice_k " * 2 + "shared wait wait"
+    assert " ".join(events) == forward + backward
 
 
-def test_the_shared_expert_runs_while_tokens_and_their_gradients_travel(ranks):
+def test_other_chunks_weight_gradients_and_the_shared_expert_run_while_rows_travel(ranks):
     ranks(2, check_overlap)
 
 
@@ -180,9 +256,15 @@ def test_no_buffer_waits_for_the_garbage_collector(ranks):
     assert max(ranks(2, tensors_left_by, steps=20)) < 20  # gloo's threads may still hold the last step's
 
 
-def count_waits():
-    layer = expert_parallel(MoELayer(H, I, E, K, shared_ffn_size=I, device="cuda"), world("cuda"))
-    x = torch.randn(64, H, device="cuda", requires_grad=True)
+def cuda_layer(**options):
+    layer = MoELayer(H, I, E, K, shared_ffn_size=I, device="cuda")
+    return expert_parallel(layer, world("cuda"), **options), torch.randn(
+        64, H, device="cuda", requires_grad=True
+    )
+
+
+def count_waits(**options):
+    layer, x = cuda_layer(**options)
     layer(x).sum().backward()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -193,5 +275,32 @@ def count_waits():
 
 
 @pytest.mark.gpu
-def test_a_step_waits_for_the_device_once(ranks):
-    assert ranks(1, count_waits, transport="nccl") == [1]
+def test_a_step_waits_for_the_device_once_or_with_a_bound_never(ranks):
+    assert ranks(1, count_waits, transport="nccl", chunks=2) == [1]
+    assert ranks(1, count_waits, transport="nccl", chunks=2, rows_per_peer=64) == [0]
+
+
+def check_replay(compiled):
+    layer, x = cuda_layer(chunks=2, rows_per_peer=64)
+
+    def step(call):
+        out = call(x)
+        grads = torch.autograd.grad(out.square().sum(), [x, *layer.parameters()])
+        return [out.detach(), *map(local, grads)]
+
+    call, graph = torch.compile(layer, fullgraph=True) if compiled else layer, torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        step(call)
+        with torch.cuda.graph(graph, stream=stream):
+            replayed = step(call)
+        x.data.normal_()  # other tokens, and so another routing
+        graph.replay()
+        for got, want in zip(replayed, step(layer), strict=True):
+            assert_close(got, want, 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_with_a_bound_a_step_replays_in_a_cuda_graph(ranks, cards, compiled):
+    ranks(cards, check_replay, compiled, transport="nccl")

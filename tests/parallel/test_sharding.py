@@ -1,6 +1,7 @@
 """What `expert_parallel` does to a model, and what it refuses. The `check_` functions run on every rank."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 from moe_kernels.modules import GroupedExpertFFN, MoELayer, clip_grad_norm_, expert_parallel
+from moe_kernels.modules.shards import from_local
 from tests.oracle import assert_close
 from tests.parallel.test_dispatch import world
 
@@ -40,6 +42,20 @@ def test_only_the_experts_are_sharded_and_the_call_stays(ranks):
     ranks(2, check_parameters)
 
 
+def check_copies():
+    layer, x = (
+        expert_parallel(MoELayer(8, 4, 4, 2, shared_ffn_size=4), world(), chunks=2),
+        torch.randn(2, 3, 8),
+    )
+    for other in (pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer)):
+        assert other.experts.dispatcher == layer.experts.dispatcher
+        assert torch.equal(other(x), layer(x))
+
+
+def test_a_sharded_layer_can_be_pickled_and_copied(ranks):
+    ranks(2, check_copies)
+
+
 def check_refusals():
     model = nn.Sequential(MoELayer(8, 4, 4, 2), MoELayer(8, 4, 5, 2))
     with pytest.raises(ValueError, match=r"1\.experts has 5 experts, which do not divide over 2 ranks"):
@@ -53,8 +69,11 @@ def check_refusals():
         expert_parallel([model], world())
     with pytest.raises(ValueError, match="Linear has none"):
         expert_parallel(nn.Linear(2, 2), world())
-    with pytest.raises(TypeError, match=r"plain GroupedExpertFFN.*Custom"):
-        expert_parallel(type("Custom", (GroupedExpertFFN,), {})(8, 4, 4), world())
+    with pytest.raises(TypeError, match="Custom has its own"):
+        expert_parallel(type("Custom", (GroupedExpertFFN,), {"forward": print})(8, 4, 4), world())
+    for name, value in [("chunks", 0), ("chunks", 1.5), ("rows_per_peer", 0), ("rows_per_peer", True)]:
+        with pytest.raises((TypeError, ValueError), match=name):
+            expert_parallel(model[0], world(), **{name: value})
 
     experts = expert_parallel(model[0], world()).experts
     with pytest.raises(ValueError, match="already sharded"):
@@ -90,6 +109,19 @@ def check_clip(max_norm):
 @pytest.mark.parametrize("max_norm", [0.01, 1e6])
 def test_the_clip_spans_plain_and_sharded_parameters(ranks, max_norm):
     ranks(2, check_clip, max_norm)
+
+
+def check_float16_clip(size, max_norm):
+    parameter = nn.Parameter(from_local(torch.zeros(4, dtype=torch.float16), world()))
+    parameter.grad = from_local(torch.full_like(parameter.to_local(), size / 2), world())
+    norm = clip_grad_norm_(parameter, max_norm)
+    assert norm.item() == pytest.approx(size * 2**0.5, rel=1e-6)
+    assert parameter.grad.full_tensor().float().norm().item() == pytest.approx(max_norm, rel=1e-3)
+
+
+@pytest.mark.parametrize(("size", "max_norm"), [(182, 1.0), (120_000, 0.001)])
+def test_the_clip_sums_and_scales_float16_gradients_in_float32(ranks, size, max_norm):
+    ranks(2, check_float16_clip, size, max_norm)
 
 
 def test_the_clip_needs_no_process_group():

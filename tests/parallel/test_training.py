@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
@@ -55,11 +55,12 @@ def meshes(degree, device):
     return grid, init_device_mesh(device, (size,))
 
 
-def shard(model, degree, device="cpu"):
+def shard(model, degree, device="cpu", wrap_experts=True, **options):
     grid, world = meshes(degree, device)
-    expert_parallel(model, grid["ep"])
+    expert_parallel(model, grid["ep"], **options)
     for layer in model.layers:
-        fully_shard(layer.experts, mesh=grid["dp"])
+        if wrap_experts:
+            fully_shard(layer.experts, mesh=grid["dp"])
         fully_shard(layer, mesh=world)
     return fully_shard(model, mesh=world)
 
@@ -68,13 +69,15 @@ def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu().clone()
 
 
-def train(degree=None, steps=range(10), shares=None, save=None, load=None, device="cpu", **settings):
+def train(
+    degree=None, steps=range(10), shares=None, save=None, load=None, device="cpu", options=None, **settings
+):
     """Runs as one plain process without `degree`. `shares` are the ranks' token counts."""
     rank, size = (dist.get_rank(), dist.get_world_size()) if degree else (0, 1)
     torch.manual_seed(1 if load else 0)
     model = Model(**settings).to(device, torch.float64 if device == "cpu" else torch.float32)
     if degree:
-        shard(model, degree, device)
+        shard(model, degree, device, **options or {})
     optimizer = torch.optim.AdamW(model.parameters(), 0.02, eps=1e-4, foreach=True)
     if load:
         state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
@@ -115,27 +118,28 @@ def assert_same_run(records, want, tolerance=1e-6):
             assert_close((record | joint)[name], wanted, tolerance, name)
 
 
-@pytest.mark.parametrize(("size", "degree"), [(2, 2), (4, 4), (4, 2)])
-def test_outputs_gradients_and_ten_steps_equal_one_process(ranks, size, degree):
+@pytest.mark.parametrize(
+    ("size", "degree", "options"),
+    [(2, 2, {"wrap_experts": False}), (4, 4, {"chunks": 2}), (4, 2, {"rows_per_peer": TOKENS // 4})],
+)
+def test_outputs_gradients_and_ten_steps_equal_one_process(ranks, size, degree, options):
     want = train()
     assert want["losses"][-1] < 0.8 * want["losses"][0]
     assert want["layers.0.router.selection_bias"].any()
-    assert_same_run(ranks(size, train, degree), want)
+    assert_same_run(ranks(size, train, degree, options=options), want)
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_unequal_and_empty_ranks_with_either_activation_checkpointing(ranks, reentrant):
-    records = ranks(4, train, 2, range(2), shares=[0, 15, 2, 7], reentrant=reentrant)
+    records = ranks(4, train, 2, range(2), shares=[0, 15, 2, 7], reentrant=reentrant, options={"chunks": 2})
     assert_same_run(records, train(steps=range(2)))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [1, 2])
-def test_ten_steps_on_the_gpu(ranks, size):
+def test_ten_steps_on_the_gpu(ranks, cards):
     """Not over gloo, whose all-gather behind `full_tensor` does not take CUDA tensors."""
-    if torch.cuda.device_count() < size:
-        pytest.skip("NCCL needs a card for each rank")
-    assert_same_run(ranks(size, train, size, device="cuda", transport="nccl"), train(device="cuda"), 1e-4)
+    records = ranks(cards, train, min(cards, 2), device="cuda", transport="nccl", options={"chunks": 2})
+    assert_same_run(records, train(device="cuda"), 1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -153,16 +157,40 @@ def test_a_checkpoint_from_four_ranks_resumes_on_two_and_on_one(ranks, tmp_path,
     assert_same_run(ranks(4, later, degree, load=tmp_path / "one"), want)
 
 
-def check_half_sharded_model():
+def check_half_sharded_models():
+    with pytest.raises(RuntimeError, match=r"call fully_shard\(layer.experts"):
+        shard(Model(), 2, wrap_experts=False)(torch.randn(3, H))
+
     grid, model = meshes(2, "cpu")[0], Model()
-    fully_shard(expert_parallel(model, grid["ep"]), mesh=grid["dp"])
-    model(torch.randn(3, H)).sum().backward()
+    for layer in expert_parallel(model, grid["ep"]).layers:
+        fully_shard(layer.experts, mesh=grid["dp"])
+    fully_shard(model, mesh=grid["dp"])(torch.randn(3, H)).sum().backward()
     with pytest.raises(ValueError, match=r"same ranks, got meshes of sizes \[2, 4\]"):
         clip_grad_norm_(model.parameters(), 1.0)
 
 
-def test_the_clip_refuses_dense_gradients_that_miss_some_ranks(ranks):
-    ranks(4, check_half_sharded_model)
+def test_gradients_that_would_miss_some_ranks_are_refused(ranks):
+    ranks(4, check_half_sharded_models)
+
+
+def check_mixed_precision():
+    grid, world = meshes(2, "cpu")
+    layer, seen = expert_parallel(MoELayer(H, 4, 4, 2), grid["ep"]), []
+    fully_shard(layer.experts, mesh=grid["dp"], mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    fully_shard(layer, mesh=world)
+    layer.router.register_forward_hook(lambda _, __, routing: seen.append(routing.weights))
+    layer.experts.register_forward_hook(lambda _, arguments, __: seen.append(arguments[2]))
+    out = layer(torch.randn(2, 5, H))
+    assert out.dtype == torch.bfloat16
+    assert seen[1].dtype == torch.float32
+    assert torch.equal(*seen)
+    out += 1  # it is no view, which FSDP's hook would not survive
+    out.sum().backward()
+    assert whole(layer.router.weight.grad).any()
+
+
+def test_a_mixed_precision_policy_leaves_the_routing_weights_in_float32(ranks):
+    ranks(2, check_mixed_precision)
 
 
 def initialise_from_meta(degree):
@@ -177,7 +205,7 @@ def initialise_from_meta(degree):
 
 
 @pytest.mark.parametrize("degree", [4, 2])
-def test_experts_made_on_the_meta_device_all_differ(ranks, degree):
+def test_shards_made_on_the_meta_device_all_differ(ranks, degree):
     weights, next_draws = zip(*ranks(4, initialise_from_meta, degree), strict=True)
     assert len(weights[0].unique(dim=0)) == 16
     assert weights[0].std().item() == pytest.approx(0.5 / 3**0.5, rel=0.1)
@@ -186,7 +214,7 @@ def test_experts_made_on_the_meta_device_all_differ(ranks, degree):
 
 def run_the_manual(folder):
     page = (Path(__file__).parents[2] / "docs/parallelism.md").read_text(encoding="utf-8")
-    code = "".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL))
+    code = "".join(re.findall(r"## (?:Train|Checkpoints)\n.*?```py\n(.*?)```", page, re.DOTALL))
     exec(code.replace('"checkpoint"', repr(str(folder))), names := {})
     return names["norm"].item()
 

@@ -1,4 +1,4 @@
-"""The benchmark behind the manual's estimate."""
+"""The benchmark behind the manual's figures."""
 
 from unittest import mock
 
@@ -33,6 +33,8 @@ def test_the_bytes_counted_are_the_bytes_sent(ranks):
 def test_the_table_has_a_row_for_each_layer(capsys):
     with mock.patch.dict("os.environ", LOOPBACK):
         benchmark.main(["--devices", "8", "--shrink", "256", "--seconds", "0.001"])
-    _, _, *rows, unsharded, one_rank = capsys.readouterr().out.splitlines()
+    _, _, *lines = capsys.readouterr().out.splitlines()
+    rows, times = lines[:2], lines[2:]
     assert [row.split(" | ")[:3] for row in rows] == [[f"| {name}", "8", "8"] for name in benchmark.MODELS]
-    assert all(float(line.split()[-2]) > 0 for line in (*rows, unsharded, one_rank))
+    assert [line.split(":")[0] for line in times[:2]] == ["unsharded", "one rank"]
+    assert all(float(line.split(": ")[1].split()[0]) > 0 for line in times)

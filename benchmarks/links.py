@@ -1,0 +1,97 @@
+"""A stand-in for the links between GPUs: each all-to-all is a slow copy on a stream of its own.
+
+Like NCCL's, its kernel holds whole multiprocessors for as long as the transfer lasts, and cannot start before
+they are free. The other ranks mirror this one: each sends what it is sent.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg  # registers the "fake" process group
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import globaltimer
+
+from benchmarks.shapes import Shape
+
+
+@triton.jit(do_not_specialize=["blocks", "nanoseconds"])
+def _slow_copy(
+    source: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    blocks: tl.tensor,
+    nanoseconds: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    began = globaltimer()
+    for block in range(tl.program_id(0), blocks, tl.num_programs(0)):
+        offsets = block * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + offsets, tl.load(source + offsets, offsets < size), offsets < size)
+    now = globaltimer()
+    while now - began < nanoseconds:
+        now = globaltimer()
+
+
+class Transfer(NamedTuple):
+    """Keeps its tensors until it is waited for, as NCCL's handle does."""
+
+    done: torch.cuda.Event
+    tensors: tuple[Tensor, Tensor]
+
+    def wait(self) -> None:
+        self.done.wait()
+
+
+@dataclass
+class Links:
+    """Rank 0's, at `gbs` GB/s, on `held` multiprocessors. If `blocking`, nothing runs beside a transfer."""
+
+    shape: Shape
+    ranks: int
+    gbs: float
+    held: int
+    blocking: bool = False
+    stream: torch.cuda.Stream = field(default_factory=torch.cuda.Stream)
+    first_experts: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
+
+    def all_to_all(
+        self, out: Tensor, rows: Tensor, _: Any = None, sent: Any = None, *rest: Any, **more: Any
+    ) -> Any:
+        if sent is None:  # the row counts
+            return out.copy_(rows)
+        if rows.shape[1] == 2 * self.shape.top_k and rows.dtype == torch.float32:
+            rows[:, : self.shape.top_k].sub_(self._first_experts(sent))  # a mirror rank asks for our experts
+        nanoseconds = int(rows.nbytes * sum(sent[1:]) / sum(sent) / self.gbs)
+        source, target, block = rows.view(torch.int32), out.view(torch.int32), 2**14
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            size = source.numel()
+            _slow_copy[(self.held,)](
+                source, target, size, -(-size // block), nanoseconds, block, num_warps=16
+            )
+        transfer = Transfer(self.stream.record_event(), (rows, out))
+        if self.blocking:
+            transfer.wait()
+        return transfer
+
+    def _first_experts(self, sent: list[int]) -> Tensor:
+        """For each row, the first expert of the rank that it goes to."""
+        if (key := tuple(sent)) not in self.first_experts:
+            firsts = torch.arange(self.ranks) * (self.shape.experts // self.ranks)
+            self.first_experts[key] = firsts.repeat_interleave(torch.tensor(sent))[:, None].float().cuda()
+        return self.first_experts[key]
+
+
+@contextmanager
+def simulated_links(*settings: Any) -> Iterator[Links]:
+    """`Links(*settings)` in place of torch's all-to-all."""
+    links = Links(*settings)
+    with mock.patch.object(dist, "all_to_all_single", links.all_to_all):
+        yield links
