@@ -1,0 +1,5 @@
+"""Megatron-Core's experts on our step: `MoESubmodules(experts=FusedExperts)`."""
+
+from moe_kernels.modules.integrations.megatron.experts import FusedExperts
+
+__all__ = ["FusedExperts"]
