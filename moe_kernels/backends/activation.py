@@ -1,7 +1,6 @@
 """An expert's activation as the back ends see it, with its value and derivative in plain PyTorch."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -23,7 +22,8 @@ FUNCTIONS = {
     "silu": Function(F.silu, aten.silu_backward),
     "gelu": Function(F.gelu, aten.gelu_backward),
     "gelu_tanh": Function(
-        partial(F.gelu, approximate="tanh"), partial(aten.gelu_backward, approximate="tanh")
+        lambda x: F.gelu(x, approximate="tanh"),  # torch 2.11 cannot trace a `partial` here
+        lambda grad, x: aten.gelu_backward(grad, x, approximate="tanh"),
     ),
     "relu": Function(F.relu, lambda grad, x: grad * (x > 0)),
     "relu2": Function(lambda x: F.relu(x).square(), lambda grad, x: 2 * grad * F.relu(x)),
