@@ -8,7 +8,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe_kernels import ClampedSwiGLU
-from tests.hf_models import assert_same, causal_lm, experts_of, results, token_ids, trainer, transformers
+from tests.hf_models import (
+    assert_same,
+    causal_lm,
+    experts_of,
+    results,
+    tiny_config,
+    token_ids,
+    trainer,
+    transformers,
+)
 from tests.oracle import assert_close
 
 from moe_kernels.modules.integrations.transformers import experts as hf  # isort: skip  (after the import that skips without transformers)
@@ -204,3 +213,31 @@ def test_peft_target_parameters(device):
         assert_same(found[1], found[0])
         assert sum("lora_" in name and bool(grad.any()) for name, grad in found[1].items()) == 8
         torch.optim.Adam(model.parameters(), lr=0.05).step()
+
+
+def test_the_norm_after_each_expert_as_transformers_5_20_has_it(device):
+    experts, (x, ids, weights) = one_layer("qwen3_moe", device)
+    each = [experts(x, ids[:, [k]], torch.ones_like(weights[:, :1])) for k in range(2)]
+    experts.has_post_expert_norm, experts.post_expert_norm = True, torch.nn.RMSNorm(32, device=device)
+    want = sum(weights[:, [k]] * experts.post_expert_norm(rows) for k, rows in enumerate(each))
+    assert_close(run(experts, "moe_kernels", x, ids, weights)["output"], want)
+
+
+@pytest.mark.parametrize(("block", "width"), [((128, 128), 128), ((128, 128), 16), ((8, 16), 16), (None, 16)])
+def test_the_experts_of_an_fp8_checkpoint(block, width, device):
+    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+    config = tiny_config(transformers.Qwen3MoeConfig, moe_intermediate_size=width)
+    dense = transformers.Qwen3MoeModel(config).layers[0].mlp.experts.to(device)
+    settings = transformers.FineGrainedFP8Config(weight_block_size=block)
+    model = replace_with_fp8_linear(transformers.Qwen3MoeModel(config), quantization_config=settings)
+    experts = model.layers[0].mlp.experts.to_empty(device=device)
+    for name in ("gate_up_proj", "down_proj"):
+        codes, scales = getattr(experts, name).data, getattr(experts, f"{name}_scale_inv").data.uniform_()
+        values = codes.copy_(torch.randn(codes.shape)).float()
+        for row, across in zip(values.chunk(scales.shape[1], 1), scales.unbind(1), strict=True):
+            for part, scale in zip(row.chunk(scales.shape[2], 2), across.unbind(1), strict=True):
+                part *= scale[:, None, None]
+        getattr(dense, name).requires_grad_(False).copy_(values)
+    _, arguments = one_layer("qwen3_moe", device)
+    assert_same(run(experts, "moe_kernels", *arguments), run(dense, "eager", *arguments))

@@ -7,11 +7,12 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.utils import parametrize, prune
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from moe_kernels import ClampedSwiGLU, permute, unpermute
-from moe_kernels.modules import GroupedExpertFFN, MoELayer, lora
+from moe_kernels.modules import GroupedExpertFFN, MoELayer, TopKRouter, lora, update_balance
 from tests.cases import poison_free_memory
 from tests.oracle import TOLERANCE, assert_close, expert_loop
 from tests.test_pytorch_flops import flops
@@ -287,7 +288,7 @@ def test_adapters_of_another_model_are_refused(make, match, tmp_path):
         (lambda path: path.write_text("hello"), "damaged"),
         (lambda path: torch.save(two_layers().state_dict(), path), "not written by lora.save"),
         (lambda path: torch.save(two_layers(), path), "not written by lora.save"),
-        (lambda path: torch.save(torch.load(path) | {"version": 2}, path), "version 2"),
+        (lambda path: torch.save(torch.load(path) | {"version": 3}, path), "version 3"),
         (lambda path: torch.save(torch.load(path) | {"adapters": {"x": {"a": 1}}}, path), "damaged"),
     ],
 )
@@ -313,3 +314,45 @@ def test_bad_calls_change_nothing():
     assert_refused(model, ValueError, "tied", lambda: lora.merge(model))
     model[1].experts.lora_up.b.data[0, 0, 0] = torch.nan
     assert_refused(model, ValueError, "1.experts.lora_up holds NaN", lambda: lora.merge(model))
+
+
+def test_the_file_holds_the_bias_and_weights_that_training_moved(tmp_path):
+    start, x = MoELayer(16, 12, 4, 2, router=TopKRouter(16, 4, 2, bias_step=0.05)), torch.randn(64, 16)
+    model = copy.deepcopy(start)
+    lora.attach(model, 2, freeze_rest=False)
+    for _ in range(3):
+        model(x).square().sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.01).step()
+        update_balance(model)
+    lora.save(model, tmp_path / "a.pt")
+    assert torch.load(tmp_path / "a.pt")["state"].keys() == {"router.weight", "router.selection_bias"}
+    lora.load(start, tmp_path / "a.pt")
+    assert start.router.selection_bias.any() and torch.equal(start(x), model(x))
+
+
+def as_4_bits(experts):
+    pytest.importorskip("bitsandbytes.nn.parametrize").replace_parameter_4bit(experts, "down_proj")
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        as_4_bits,
+        lambda experts: parametrize.register_parametrization(experts, "down_proj", nn.Tanh()),
+        lambda experts: prune.l1_unstructured(experts, "down_proj", 0.5),
+    ],
+)
+def test_a_weight_that_is_computed_anew_takes_no_merge(compute):
+    model = two_layers()
+    compute(model[1].experts)
+    attach_trained(model)
+    assert_refused(model, ValueError, "would not last", lambda: lora.merge(model))
+
+
+def test_adapters_that_ddp_would_not_reduce_are_refused():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = nn.parallel.DistributedDataParallel(two_layers())
+        assert_refused(model, ValueError, "attach before", lambda: lora.attach(model.module, 2))
+    finally:
+        torch.distributed.destroy_process_group()

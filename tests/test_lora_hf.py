@@ -1,12 +1,14 @@
 """LoRA on transformers' experts, against their eager code on merged weights."""
 
 import copy
+import pickle
 from functools import partial
 
 import pytest
 import torch
 
 from moe_kernels.modules import lora
+from tests.adapted import base, differ, load_model, logits
 from tests.hf_models import assert_same, causal_lm, experts_of, results, token_ids, trainer, transformers
 from tests.oracle import assert_close
 from tests.test_lora import attach_trained
@@ -37,40 +39,51 @@ def test_an_unknown_gate_takes_adapters_too(family, device):
     assert_same(results(model, model(ids).logits), want)
 
 
-def test_gradients_equal_pefts(device):
-    peft = pytest.importorskip("peft")
-    base, ids = causal_lm(experts_implementation="eager").to(device), token_ids(device)
-    ours = attach_trained(copy.deepcopy(base), alpha=2)
-    targets = ["experts.gate_up_proj", "experts.down_proj"]
-    theirs = peft.get_peft_model(
-        base, peft.LoraConfig(r=3, lora_alpha=2, target_modules=[], target_parameters=targets)
-    )
-    pairs = []  # our parameter, theirs, and our layout -> theirs
-    for name, wrapper in base.named_modules():
-        if hasattr(wrapper, "parameter_name"):
-            side = "lora_down" if wrapper.parameter_name == "down_proj" else "lora_up"
-            adapter = ours.get_submodule(f"{name.removesuffix('.base_layer')}.{side}")
-            pairs.append((adapter.a, wrapper.lora_A.default.weight, lambda a: a.flatten(0, 1)))
-            pairs.append((adapter.b, wrapper.lora_B.default.weight, lambda b: b.permute(1, 2, 0).flatten(1)))
-    assert len(pairs) == 8
-    for mine, other, arrange in pairs:
-        other.data.copy_(arrange(mine))
-    got, want = (results(model, model(ids).logits) for model in (ours, theirs))
-    assert_close(got["output"], want["output"], 1e-4)
-    for mine, other, arrange in pairs:
-        assert_close(arrange(mine.grad), other.grad, 1e-4)
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "granitemoe", "nemotron_h"])
+def test_from_pretrained_gives_the_trained_model(family, tmp_path):
+    model = attach_trained(base(family), alpha=2)
+    model.save_pretrained(tmp_path)
+    assert differ(logits(model), logits(base(family)))
+    assert_close(logits(load_model(tmp_path)), logits(model), 1e-4)
 
 
-def test_trainer_trains_only_the_adapters_and_resumes(tmp_path):
-    pytest.importorskip("accelerate")
-    start = attach_trained(causal_lm())
+def test_the_whole_model_saves_adapters_that_were_attached_to_a_part(tmp_path):
+    model = base()
+    attach_trained(model.model.layers[1])
+    pickle.loads(pickle.dumps(model)).save_pretrained(tmp_path, state_dict=model.state_dict())
+    assert differ(logits(model), logits(base()))
+    assert_close(logits(load_model(tmp_path)), logits(model), 1e-4)
+    with pytest.raises(ValueError, match="state_dict lacks"):
+        model.save_pretrained(tmp_path, state_dict=base().state_dict())
+
+
+@pytest.mark.parametrize("how", ["attach", "load", "merge"])
+def test_a_reopened_model_takes_our_calls_and_counts_its_adapters_once(how, tmp_path):
+    model = attach_trained(base("mixtral"), alpha=2)
+    model.save_pretrained(tmp_path)
+    lora.save(model, tmp_path / "a.pt")
+    other = load_model(tmp_path)
+    if how == "attach":
+        with pytest.raises(ValueError, match="rank 3 and alpha 2"):
+            lora.attach(other, 4)
+        lora.attach(other, 3, alpha=2)
+    elif how == "load":
+        lora.load(other, tmp_path / "a.pt")
+    if how != "merge":
+        assert_same(*({n: p for n, p in m.named_parameters() if p.requires_grad} for m in (other, model)))
+    lora.merge(other)
+    other.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("adapter_*"))
+    assert_close(logits(load_model(tmp_path)), logits(model), 1e-4)
+
+
+def test_trainer_resumes_all_that_trains_under_renamed_keys(tmp_path):
+    start = attach_trained(base("mixtral"), freeze_rest=False)
     model, resumed = copy.deepcopy(start), copy.deepcopy(start)
     trainer(model, tmp_path, save_steps=1).train()
     for name, parameter in model.named_parameters():
-        assert torch.equal(parameter.cpu(), start.get_parameter(name)) == ("lora" not in name), name
-    trainer(resumed, tmp_path, save_strategy="no").train(
-        resume_from_checkpoint=str(tmp_path / "checkpoint-1")
-    )
+        assert torch.equal(parameter.cpu(), start.get_parameter(name)) == name.endswith("_proj"), name
+    trainer(resumed, tmp_path, save_strategy="no").train(str(tmp_path / "checkpoint-1"))
     assert_same(resumed.state_dict(), model.state_dict())
 
 
@@ -79,16 +92,3 @@ def test_another_implementation_cannot_skip_the_adapters():
     model.set_experts_implementation("grouped_mm")
     with pytest.raises(ValueError, match=r"until lora\.merge"):
         model(token_ids("cpu"))
-
-
-def test_beside_peft_on_the_attention(tmp_path):
-    peft = pytest.importorskip("peft")
-    base, ids = causal_lm(), token_ids("cpu")
-    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
-    model = attach_trained(peft.get_peft_model(copy.deepcopy(base), config), freeze_rest=False)
-    found = results(model, model(ids).logits)
-    assert len(found) == 1 + 2 * (2 + 4)
-    model.save_pretrained(tmp_path)
-    lora.save(model.get_base_model(), tmp_path / "experts.pt")
-    lora.load(base, tmp_path / "experts.pt")
-    assert_close(peft.PeftModel.from_pretrained(base, tmp_path)(ids).logits, found["output"])

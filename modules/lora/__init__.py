@@ -1,4 +1,4 @@
-"""LoRA on the experts, of a `MoELayer` or of a transformers model: attach, save, load and merge."""
+"""LoRA on the experts, of a `MoELayer` or of a transformers model, on its own or with PEFT."""
 
 import os
 from typing import Any
@@ -6,15 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_kernels.modules.experts import GroupedExpertFFN
-from moe_kernels.modules.lora import file as lora_file
-from moe_kernels.modules.lora.adapter import Adapter
-from moe_kernels.modules.settings import check_factors, check_model, check_sizes
+from moe_kernels.modules.lora import file, install, merging
+from moe_kernels.modules.lora.adapter import Factors
+from moe_kernels.modules.lora.hosts import Hosts
+from moe_kernels.modules.lora.sharding import fill_, whole
+from moe_kernels.modules.lora.sites import Site, adapted_sites, remove_adapter, use_our_step
+from moe_kernels.modules.lora.sites import require_our_step as _require_our_forward  # noqa: F401  (in pickles)
+from moe_kernels.modules.lora.state import named_state, trained_state
+from moe_kernels.modules.settings import check_choice, check_factors, check_sizes
+from moe_kernels.modules.shards import is_sharded
 from moe_kernels.ops.checks import FLOATS, check_dtype
 
-__all__ = ["attach", "load", "merge", "save"]
+__all__ = ["accelerate", "attach", "export", "load", "merge", "save"]
 
-_SIDES = ("lora_up", "lora_down")  # the children that an experts module gains
+nn.modules.module.register_module_module_registration_hook(install.notice_peft)
 
 
 def attach(
@@ -27,144 +32,159 @@ def attach(
 ) -> None:
     """Give both weights of every expert in `model` an adapter, and freeze the experts' own parameters.
 
-    A transformers model is switched to `experts_implementation="moe_kernels"`.
+    A transformers model is switched to `experts_implementation="moe_kernels"`. If PEFT is applied to the
+    model, before or after, the adapters become part of its active adapter.
 
     Args:
         rank: of each expert's adapters.
         alpha: the adapters are scaled by `alpha / rank`; by default, by 1.
         dtype: of the adapters' parameters. Their matmuls run in the dtype of the experts'.
-        freeze_rest: freeze every other parameter of `model` too.
+        freeze_rest: freeze every other parameter of `model` too. Under PEFT, they stay as PEFT set them.
     """
     check_sizes(rank=rank)
     alpha = rank if alpha is None else alpha
     check_factors(alpha=alpha, positive=True)
     check_dtype("dtype", dtype, FLOATS)
-    weights = _adaptable_weights(model)
-    _install(model, {name: Adapter(w, rank, alpha, dtype) for name, w in weights.items()}, freeze_rest)
+    sites = install.adaptable_sites(model)
+    hosts = Hosts(sites)
+    if install.was_attached(hosts, sites):
+        for site in sites:
+            if site.rank != rank or abs(site.alpha - alpha) > 1e-6 * alpha:
+                raise ValueError(
+                    f"model was loaded with adapters of rank {site.rank} and alpha {site.alpha:g}: "
+                    "pass those to go on training them, or merge them first"
+                )
+        install.reopen(model, hosts, sites, dtype, freeze_rest)
+    else:
+        install.check_free(hosts, sites)
+        adapters = {site: install.new_adapter(hosts, site, rank, alpha, dtype) for site in sites}
+        install.install(model, hosts, adapters, freeze_rest)
+
+
+def accelerate(model: nn.Module) -> None:
+    """Run the adapters that PEFT has on the experts of `model` inside the experts' step, in place.
+
+    They stay PEFT's in every other way, and so do adapters that are added to the same weights later.
+    A transformers model is switched to `experts_implementation="moe_kernels"`.
+    """
+    sites = install.adaptable_sites(model)
+    if (host := Hosts(sites).peft) is None:
+        raise ValueError("model has no PEFT adapter: call get_peft_model first, or use lora.attach")
+    from moe_kernels.modules.integrations.peft import handover
+
+    sites = handover.sites_in(host, sites)
+    for site in sites:
+        install.check_dtype(site)
+    handover.check_biases(host)
+    handover.link(host, sites)
+    for site in sites:
+        use_our_step(site.experts)
 
 
 def save(model: nn.Module, path: str | os.PathLike) -> None:
-    """Write the adapters, and nothing else, to one file. Under FSDP, call it on every rank."""
-    adapters = _required_adapters(model)
-    lora_file.write({lora_file.stored_name(model, name): adapter for name, adapter in adapters.items()}, path)
+    """Write the experts' adapters to one file, with any other tensor outside PEFT that training moves.
+
+    Under FSDP or expert parallelism, call it on every rank.
+    """
+
+    def own(tensor: Tensor) -> Tensor:  # a view would bring all of its storage into the file
+        return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+    sites, state = adapted_sites(model), trained_state(model)
+    tensors = [*state.values(), *(parameter for site in sites for parameter in site.parameters())]
+    found = ((site.name, site.read()) for site in sites)
+    adapters = {name: Factors(own(a), own(b), alpha) for name, (a, b, alpha) in found}
+    content = file.Content(adapters, {name: own(whole(tensor)) for name, tensor in state.items()})
+    if not any(map(is_sharded, tensors)) or torch.distributed.get_rank() == 0:
+        file.write(content, path)
 
 
 def load(model: nn.Module, path: str | os.PathLike, *, freeze_rest: bool = True) -> None:
-    """Read saved adapters into those of `model`. If it has none, attach them as `attach` does."""
-    stored, present = lora_file.read(path), _adapters(model)
-    weights = _weights(model) if present else _adaptable_weights(model)
-    places = {lora_file.stored_name(model, name): name for name in weights}
-    stored = {places.get(name, name): adapter for name, adapter in stored.items()}
-    if differ := sorted(stored.keys() ^ weights.keys()):
-        where = "the model" if differ[0] in weights else "the file"
+    """Read a file of `save` into `model`. If it has no adapters, attach them as `attach` does."""
+    content, sites, state = file.read(path), install.adaptable_sites(model), named_state(model)
+    _check_fit(content, sites, state, path)
+    stored, hosts = content.adapters, Hosts(sites)
+    if not any(site.is_adapted for site in sites):
+        install.check_free(hosts, sites)
+        adapters = {
+            site: install.filled(hosts, site, stored[site.name], stored[site.name].a.dtype) for site in sites
+        }
+        install.install(model, hosts, adapters, freeze_rest)
+    else:
+        if install.was_attached(hosts, sites):
+            install.reopen(model, hosts, sites, stored[sites[0].name].a.dtype, freeze_rest)
+        for site in install.adaptable_sites(model):
+            site.write(stored[site.name])
+    for name, tensor in content.state.items():
+        fill_(state[name], tensor)
+
+
+def _check_fit(content: file.Content, sites: list[Site], state: dict[str, Tensor], path: Any) -> None:
+    present, names = any(site.is_adapted for site in sites), {site.name for site in sites}
+    if differ := sorted((content.adapters.keys() ^ names) | (content.state.keys() - state.keys())):
+        where = "the model" if differ[0] in names else "the file"
         raise ValueError(f"{path} is for another model: only {where} has a place for {differ[0]}")
-    for name, (a, b, _) in stored.items():
-        _check_whole(name, weights[name])
-        if (a.shape[0], b.shape[1], a.shape[2]) != weights[name].shape:
+    for site in sites:
+        a, b, _ = content.adapters[site.name]
+        if site.stored.is_meta or site.stored.dim() != 3:
+            raise ValueError(f"the weight under {site.name} must be in memory, not flattened or on meta")
+        if (shape := [a.shape[0], b.shape[1], a.shape[2]]) != list(site.weight.shape):
             raise ValueError(
-                f"{path} is for another model: {name} fits a weight of shape "
-                f"{[a.shape[0], b.shape[1], a.shape[2]]}, not {list(weights[name].shape)}"
+                f"{path} is for another model: {site.name} fits a weight of shape {shape}, "
+                f"not {list(site.weight.shape)}"
             )
-        if present and present[name].rank != a.shape[1]:
-            raise ValueError(f"{name} has rank {a.shape[1]} in {path}, but {present[name].rank} in the model")
-    if not present:
-        present = {n: Adapter(weights[n], a.shape[1], alpha, a.dtype) for n, (a, _, alpha) in stored.items()}
-        _install(model, present, freeze_rest)
-    for name, (a, b, alpha) in stored.items():
-        present[name].load_state_dict({"a": a, "b": b})
-        present[name].alpha = alpha
+        if present and (rank := site.rank if site.is_adapted else 0) != a.shape[1]:
+            raise ValueError(f"{site.name} has rank {a.shape[1]} in {path}, but {rank} in the model")
+    for name, tensor in content.state.items():
+        if tensor.shape != state[name].shape:
+            raise ValueError(f"{path} is for another model: its {name} has the shape {list(tensor.shape)}")
 
 
-def merge(model: nn.Module) -> None:
-    """Add the adapters to the experts' weights in place, and remove them. What was frozen stays frozen."""
-    adapters, weights = _required_adapters(model), _weights(model)
-    owners: dict[tuple[torch.device, int], str] = {}
-    for name, adapter in adapters.items():
-        _check_whole(name, weights[name])
-        if not (adapter.a.isfinite().all() and adapter.b.isfinite().all()):
-            raise ValueError(f"{name} holds NaN or infinity, which merging would spread to the weights")
-        if (first := owners.setdefault((weights[name].device, weights[name].data_ptr()), name)) != name:
-            raise ValueError(f"{first} and {name} adapt one tied weight, which cannot take both")
-    for name, adapter in adapters.items():
-        adapter.add_to(weights[name])
-        parent, _, side = name.rpartition(".")
-        delattr(model.get_submodule(parent), side)
-    for experts in _experts(model).values():
-        for key in [key for key, hook in experts._forward_pre_hooks.items() if hook is _require_our_forward]:
-            del experts._forward_pre_hooks[key]
+def merge(model: nn.Module, *, max_loss: float = merging.MAX_LOSS) -> None:
+    """Add the experts' adapters to their weights in place, and remove them. What was frozen stays frozen.
+
+    Packed weights become dense. `export` merges without holding all of them so.
+
+    Args:
+        max_loss: refuse if rounding the sums would lose more than this share of what the adapters add.
+    """
+    check_factors(max_loss=max_loss)
+    sites = adapted_sites(model)
+    hosts = Hosts(sites)
+    if pefts := [site for site in sites if site.adapter is None]:
+        from moe_kernels.modules.integrations.peft import handover
+
+        handover.check_removable(hosts.peft, pefts)
+    merging.add_to_weights(sites, max_loss)
+    for site in sites:
+        remove_adapter(site)
+    if pefts:
+        handover.take_back(hosts.peft, handover.sites_in(hosts.peft, pefts))
+    hosts.save_adapters_too()  # which also clears a folder of the adapters that an earlier save left there
 
 
-def _experts(model: nn.Module) -> dict[str, Any]:
-    """Our experts modules, and those that transformers' experts interface has marked."""
-    check_model(model)
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, GroupedExpertFFN) or {"has_gate", "is_transposed"} <= vars(module).keys()
-    }
+def export(
+    model: nn.Module, folder: str | os.PathLike, layout: str = "peft", *, max_loss: float = merging.MAX_LOSS
+) -> None:
+    """Write the model's active adapters, ours and PEFT's, for programs without this package.
 
+    Under FSDP or expert parallelism, call it on every rank.
 
-def _weights(model: nn.Module) -> dict[str, Tensor]:
-    """The place of an adapter -> the weight that it adapts, seen as `[E, out, in]`."""
-    weights = {}
-    with torch.no_grad():
-        for name, experts in _experts(model).items():
-            up = experts.gate_up_proj if getattr(experts, "has_gate", True) else experts.up_proj
-            for side, weight in zip(_SIDES, (up, experts.down_proj), strict=True):
-                place = f"{name}.{side}" if name else side
-                weights[place] = weight.mT if getattr(experts, "is_transposed", False) else weight
-    return weights
+    Args:
+        layout: "peft" for `PeftModel.from_pretrained`; "vllm" for a `LoRARequest`; "merged" for a whole
+            transformers checkpoint with dense weights, written a layer at a time.
+        max_loss: as in `merge`, for "merged".
+    """
+    check_choice("layout", layout, ("peft", "vllm", "merged"))
+    check_factors(max_loss=max_loss)
+    sites = install.adaptable_sites(model)
+    if (host := Hosts(sites).peft) is None:
+        adapted_sites(model)
+    if layout == "merged":
+        from moe_kernels.modules.integrations.transformers.merged import write_merged
 
+        write_merged(host or model, folder, max_loss)
+    else:
+        from moe_kernels.modules.integrations.peft.export import write_adapter
 
-def _adaptable_weights(model: nn.Module) -> dict[str, Tensor]:
-    if _adapters(model):
-        raise ValueError("model has adapters already: merge them first")
-    for name, experts in _experts(model).items():
-        if isinstance(experts, GroupedExpertFFN) and type(experts) is not GroupedExpertFFN:
-            raise TypeError(f"{name or 'model'} is a {type(experts).__name__}, which cannot take adapters")
-    weights = _weights(model)
-    if not weights:
-        raise ValueError("model has no GroupedExpertFFN, and no experts that use transformers' interface")
-    for name, weight in weights.items():
-        check_dtype(f"the weight under {name}", weight.dtype, FLOATS)
-        if lora_file.is_sharded(weight):
-            raise ValueError(f"the weight under {name} is sharded: attach adapters before sharding")
-    return weights
-
-
-def _adapters(model: nn.Module) -> dict[str, Adapter]:
-    check_model(model)
-    return {name: module for name, module in model.named_modules() if isinstance(module, Adapter)}
-
-
-def _required_adapters(model: nn.Module) -> dict[str, Adapter]:
-    if adapters := _adapters(model):
-        return adapters
-    raise ValueError("model has no adapters: call lora.attach or lora.load first")
-
-
-def _check_whole(name: str, weight: Tensor) -> None:
-    if weight.is_meta or lora_file.is_sharded(weight) or lora_file.is_flattened(weight):
-        raise ValueError(f"the weight under {name} must be whole and in memory, not sharded or on meta")
-
-
-def _install(model: nn.Module, adapters: dict[str, Adapter], freeze_rest: bool) -> None:
-    for experts in _experts(model).values():
-        experts.requires_grad_(False)
-        if not isinstance(experts, GroupedExpertFFN):
-            from moe_kernels.modules.integrations.transformers import experts as hf  # an optional library
-
-            hf.register()
-            experts.config._experts_implementation = hf.NAME
-            experts.register_forward_pre_hook(_require_our_forward)
-    if freeze_rest:
-        model.requires_grad_(False)
-    for name, adapter in adapters.items():
-        parent, _, side = name.rpartition(".")
-        model.get_submodule(parent).add_module(side, adapter)
-
-
-def _require_our_forward(experts: Any, arguments: tuple) -> None:
-    """Any other implementation would run without the adapters, and not say so."""
-    if (name := experts.config._experts_implementation) != "moe_kernels":
-        raise ValueError(f"experts_implementation must be 'moe_kernels' until lora.merge, got {name!r}")
+        write_adapter(model, host, folder, for_vllm=layout == "vllm")
