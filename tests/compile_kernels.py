@@ -72,31 +72,35 @@ def empty(*shape, dtype):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def step(
-    kernels, dtype, hidden, ffn, activation, *, experts=8, stored_transposed=False, bias=False, add=False
-):
-    def weight(rows, columns):
-        return (
-            empty(experts, columns, rows, dtype=dtype).mT
-            if stored_transposed
-            else empty(experts, rows, columns, dtype=dtype)
-        )
-
-    x, pre = empty(4096, hidden, dtype=dtype), activation.parts * ffn
-    tensors = {"x": x, "topk_weights": empty(4096, 8, dtype=torch.float32)}
-    tensors |= {"up.weight": weight(pre, hidden), "down.weight": weight(hidden, ffn)}
-    if bias:
-        tensors |= {
-            "up.bias": empty(experts, pre, dtype=dtype),
-            "down.bias": empty(experts, hidden, dtype=dtype),
-        }
-    wanted = list(tensors)
-    tensors |= Plan(*fake_plan(empty(4096, 8, dtype=torch.int64), experts))._asdict()
+def step(kernels, dtype, hidden, ffn, activation, **choices):
+    """A forward and a backward pass. `choices` are those of `make_tensors`, and `add` and `factor`."""
+    add, factor = choices.pop("add", False), choices.pop("factor", 1.0)
+    tensors, wanted = make_tensors(dtype, hidden, ffn, activation.parts * ffn, **choices)
     with mock.patch("moe_kernels.experts.step.get_backend", lambda *_: kernels):
-        work = Step(tensors, Options("", True, False, "", "", 1.0, 1.0, activation), wanted)
-    work.add = empty(experts, dtype=torch.bool) if add else None
+        work = Step(tensors, Options("", True, False, "", "", factor, factor, activation), wanted)
+    work.add = empty(len(tensors["group_ends"]), dtype=torch.bool) if add else None
     tensors |= work.forward()[1]
-    work.backward_up(work.backward_down(x))
+    work.backward_up(work.backward_down(tensors["x"]))
+
+
+def make_tensors(
+    dtype, hidden, ffn, pre, *, tokens=4096, experts=8, transposed=False, bias=False, rank=0, master=None
+):
+    """A step's tensors, and the names of those that get gradients. `master` is the weights' own dtype."""
+    tensors = {"x": empty(tokens, hidden, dtype=dtype), "topk_weights": empty(tokens, 8, dtype=torch.float32)}
+    frozen = Plan(*fake_plan(empty(tokens, 8, dtype=torch.int64), experts))._asdict()
+    for name, (rows, columns) in {"up": (pre, hidden), "down": (hidden, ffn)}.items():
+        weight = empty(experts, rows, columns, dtype=dtype)
+        weight = weight.mT.contiguous().mT if transposed else weight
+        (frozen if rank else tensors)[f"{name}.weight"] = weight.to(master or dtype)
+        if master:
+            frozen[f"{name}.part0"] = weight
+        if bias:
+            tensors[f"{name}.bias"] = empty(experts, rows, dtype=dtype)
+        if rank:
+            tensors[f"{name}.a"] = empty(experts, rank, columns, dtype=dtype)
+            tensors[f"{name}.b"] = empty(experts, rows, rank, dtype=dtype)
+    return tensors | frozen, list(tensors)
 
 
 def ordering(kernels):
@@ -108,13 +112,19 @@ def ordering(kernels):
     kernels.top_k(empty(4096, 128, dtype=torch.float32), 8)
 
 
+def swiglu(kernels, **choices):
+    step(kernels, torch.bfloat16, 2048, 768, resolve_activation("swiglu"), **choices)
+
+
 CASES = {
     "ordering": ordering,
-    "swiglu": lambda kernels: step(kernels, torch.bfloat16, 2048, 768, resolve_activation("swiglu")),
+    "swiglu": swiglu,
+    "adapters": lambda kernels: swiglu(kernels, rank=8),
+    "master-weights": lambda kernels: swiglu(kernels, master=torch.float32, add=True, factor=0.5),
     "gpt-oss": lambda kernels: step(
         *(kernels, torch.float16, 2880, 2880),
         resolve_activation(ClampedSwiGLU(limit=7.0, alpha=1.702, up_offset=1.0), interleaved=True),
-        stored_transposed=True,
+        transposed=True,
         bias=True,
         add=True,
     ),

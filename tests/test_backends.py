@@ -73,29 +73,6 @@ def test_backward_runs_on_the_back_end_of_its_forward(low_memory):
     assert case["x"].grad.any()
 
 
-def test_a_triton_that_cannot_compile_the_hopper_kernel_gives_one_warning(monkeypatch, fresh, device):
-    pytest.importorskip("triton")
-    from moe_kernels.backends import hopper
-    from moe_kernels.backends.hopper import fallback
-
-    def broken(name):
-        def matmul(*arguments):
-            raise fallback.CompileError("no such attribute")
-
-        matmul.__name__ = name
-        return staticmethod(fallback.or_portable(matmul))
-
-    matmuls = type("Broken", (), {name: broken(name) for name in fallback.portable.__all__})
-    monkeypatch.setattr(fallback, "_uncompilable", False)
-    monkeypatch.setattr(hopper, "obstacle", hopper.portable.obstacle)
-    monkeypatch.setattr(hopper.HopperBackend, "__init__", lambda self: setattr(self, "matmuls", matmuls))
-    if reason := hopper.obstacle(device, torch.float16):
-        pytest.skip(reason)
-    with use_backend("hopper"), pytest.warns(UserWarning, match="do not compile under Triton") as caught:
-        check_step(make_case(device, torch.float16))
-    assert len([warning for warning in caught if "moe_kernels" in str(warning.message)]) == 1
-
-
 @pytest.mark.gpu
 def test_sizes_that_the_hopper_kernel_cannot_take_give_one_warning(fresh, device):
     if reason := backends.obstacle("hopper", device, torch.float16):

@@ -1,4 +1,4 @@
-"""What the Gluon kernel cannot take, or this Triton cannot compile, goes to the portable kernels."""
+"""What the Gluon kernel cannot take, or this Triton refuses to compile, goes to the portable kernels."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -7,9 +7,9 @@ from typing import Any
 import triton
 
 from moe_kernels.backends import warn_once
-from moe_kernels.backends.triton.gemm import matmuls as portable
 from moe_kernels.backends.triton.launch import CompileError
 
+Matmul = Callable[..., Any]
 _uncompilable = False
 
 
@@ -22,21 +22,24 @@ def compile_failure() -> str:
     return f"the hopper kernels do not compile under Triton {triton.__version__}"
 
 
-def or_portable(matmul: Callable[..., Any]) -> Callable[..., Any]:
-    """Back `matmul` with the portable one of the same name."""
+def backed_by(portable: Matmul) -> Callable[[Matmul], Matmul]:
+    """Decorate a matmul that has the arguments of `portable`. Any other error is the caller's to see."""
 
-    @wraps(matmul)
-    def run(*arguments: Any) -> Any:
-        global _uncompilable
-        try:
-            if not _uncompilable:
-                return matmul(*arguments)
-        except UnfitError as error:
-            if error.args:
-                warn_once(f"using the slower triton back end for some matmuls: {error}")
-        except CompileError as error:
-            _uncompilable = True
-            warn_once(f"using the slower triton back end: {compile_failure()} ({str(error)[-200:]})")
-        return getattr(portable, matmul.__name__)(*arguments)
+    def decorate(matmul: Matmul) -> Matmul:
+        @wraps(matmul)
+        def run(*arguments: Any) -> Any:
+            global _uncompilable
+            try:
+                if not _uncompilable:
+                    return matmul(*arguments)
+            except UnfitError as error:
+                if error.args:
+                    warn_once(f"using the slower triton back end for some matmuls: {error}")
+            except CompileError as error:
+                _uncompilable = True
+                warn_once(f"using the slower triton back end: {compile_failure()} ({str(error)[-200:]})")
+            return portable(*arguments)
 
-    return run
+        return run
+
+    return decorate

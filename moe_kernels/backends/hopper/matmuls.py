@@ -1,6 +1,6 @@
 """The four matmuls of the `Backend` protocol on the Gluon kernel, with the arguments of their portable twins.
 
-Each describes its operands and picks an epilogue, or raises `UnfitError`.
+Each describes its operands for TMA and picks an epilogue, or raises `UnfitError`.
 """
 
 from typing import Any, NamedTuple
@@ -9,186 +9,184 @@ import torch
 from torch import Tensor
 
 from moe_kernels.backends.activation import Activation
-from moe_kernels.backends.hopper import epilogues, producers, ring
-from moe_kernels.backends.hopper.descriptors import fits, ragged, stacked
-from moe_kernels.backends.hopper.fallback import UnfitError, or_portable
-from moe_kernels.backends.hopper.kernel import Form, matmul_kernel
-from moe_kernels.backends.hopper.producers import Tickets
+from moe_kernels.backends.hopper import config, epilogues, producers
+from moe_kernels.backends.hopper.config import GemmConfig, Schedule
+from moe_kernels.backends.hopper.epilogues import EpilogueArguments
+from moe_kernels.backends.hopper.fallback import UnfitError, backed_by
+from moe_kernels.backends.hopper.gather import Gathered
+from moe_kernels.backends.hopper.kernel import matmul_kernel
+from moe_kernels.backends.hopper.tma import ragged, require_aligned, stacked
+from moe_kernels.backends.multiprocessors import usable_multiprocessors
 from moe_kernels.backends.protocol import Destination, Product
+from moe_kernels.backends.triton.gemm import matmuls as portable
 from moe_kernels.backends.triton.gemm.scheduler import most_row_tiles
-from moe_kernels.backends.triton.launch import Launch, card, cdiv, launch, remembered
+from moe_kernels.backends.triton.gemm.tiles import NARROW
+from moe_kernels.backends.triton.launch import Descriptor, card, cdiv, launch, power_of_two
 
-_ROWS, _COLUMNS, _DEPTH = ring.ROWS.value, ring.COLUMNS.value, ring.DEPTH.value
-_UNUSED = 0  # in place of a descriptor
+BLOCK_M, BLOCK_N, BLOCK_K = config.BLOCK_M.value, config.BLOCK_N.value, config.BLOCK_K.value
+CONSUMER_M, ACT_N = config.CONSUMER_M.value, epilogues.ACT_N.value
+
+# The result's dtype -> how its tile is held. Only half of a float32 tile fits the registers.
+_STORED: dict[torch.dtype, dict[str, Any]] = {
+    torch.bfloat16: {"held_n": 64, "subtiles": 4},
+    torch.float16: {"held_n": 64, "subtiles": 4},
+    torch.float32: {"held_n": 32, "subtiles": 8, "eager_subtiles": 4},
+}
 
 
-class Epilogue(NamedTuple):
-    """The two functions from `epilogues`, and what they work on."""
+class _Epilogue(NamedTuple):
+    """Two functions from `epilogues`, and what they work on."""
 
     begin: Any
-    piece: Any
-    descriptors: tuple  # out, act, pre
-    extra: tuple
+    subtile: Any
+    arguments: EpilogueArguments
+    out: Descriptor
+    act: Descriptor | None = None
+    pre: Descriptor | None = None
 
 
-def _require(a: Tensor, b: Tensor, out: Tensor) -> None:
+def _require(a: Tensor, b: Any, out: Tensor, narrow: bool = False) -> None:
     if a.dtype == torch.float32:
         raise UnfitError("the hopper kernels take only bfloat16 and float16")
-    if out.dtype != a.dtype or 1 in b.shape[1:] or not (a.numel() and b.numel() and out.numel()):
+    if (
+        narrow
+        or out.dtype not in _STORED
+        or 1 in b.shape[1:]
+        or not (a.numel() and b.numel() and out.numel())
+    ):
         raise UnfitError
-    if not (fits(a) and fits(b) and fits(out)):
-        raise UnfitError("the hopper kernels need contiguous rows, and sizes that are multiples of 8")
 
 
-def _as_stored(stack: Tensor) -> tuple[Tensor, bool]:
-    """`[G, R, C]` with its contiguous axis last, and whether that transposed it."""
-    return (stack, False) if stack.stride(2) == 1 else (stack.mT, True)
+def _gathered(a: Tensor, tokens: Tensor) -> Gathered:
+    (rows, width), strides = a.shape, a.stride()
+    require_aligned(a.data_ptr(), width, strides, 2)
+    if not 0 < rows * strides[0] < 2**34:
+        raise UnfitError("the hopper kernels gather only from distinct rows within 32 GiB")
+    return Gathered(a, tokens, strides[0] // 8, width // 8)
 
 
-def _tickets(depth: int, late: bool) -> int:
-    """Short tiles cannot hide the wait for a ticket."""
-    return int(Tickets.NONE if depth <= 4 * _DEPTH else Tickets.LATE if late else Tickets.EARLY)
+def _schedule(K: int, late: bool) -> int:
+    """Short tiles cannot hide the wait for the tile counter."""
+    return int(Schedule.STATIC if K <= 4 * BLOCK_K else Schedule.LATE if late else Schedule.EARLY)
 
 
-def _launch(a: Tensor, tokens: Tensor | None, b: Any, work: tuple, epilogue: Epilogue, form: Form) -> Launch:
-    """`work` is a bound on the number of tiles, and then the kernel's arguments from `table` to `third`."""
-    gathered: tuple
-    if tokens is not None:
-        if not 0 < len(a) * a.stride(0) < 2**34:
-            raise UnfitError("the hopper kernels gather only from distinct rows within 32 GiB")
-        rows, gathered = _UNUSED, (a, tokens, a.stride(0) // 8, a.shape[1] // 8)
-    else:
-        rows, gathered = ragged(a, _DEPTH, _ROWS) if form.a_transposed else ragged(a, _ROWS, _DEPTH), ()
-    producer = producers.slice_k if form.a_transposed else producers.slice_m
-    return launch(
+def _launch(
+    device: torch.device, tiles: int, operands: tuple, problem: tuple, epilogue: _Epilogue, config: GemmConfig
+) -> None:
+    """`operands` are the kernel's arguments from `a` to `low_b`, and `problem` from `gathered` to `add`."""
+    producer = producers.slice_k if config.a_transposed else producers.slice_m
+    launch(
         matmul_kernel,
-        a.device,
-        min(work[0], card(a.device).processors),
-        (gathered, *work[1:], epilogue.extra),
-        (producer, epilogue.begin, epilogue.piece, form),
-        descriptors=(rows, b, *epilogue.descriptors),
+        device,
+        min(tiles, usable_multiprocessors(card(device).processors)),
+        (*problem, epilogue.arguments),
+        (producer, epilogue.begin, epilogue.subtile, config),
+        descriptors=(*operands, epilogue.out, epilogue.act, epilogue.pre),
         num_warps=4,
         maxnreg=168,
     )
 
 
 def _launch_slice_m(
-    a: Tensor,
-    b: Tensor,
-    table: Tensor,
-    tokens: Tensor | None,
-    epilogue: Epilogue,
-    *,
-    late: bool = False,
-    **choices: Any,
-) -> Launch:
-    count, depth, width = b.shape
-    b, transposed = _as_stored(b)
-    tickets = _tickets(depth, late)
-    work = most_row_tiles(table) * cdiv(width, _COLUMNS), table, tickets, count, width, depth
-    form = Form(str(a.dtype), tokens is not None, b_transposed=transposed, **choices)
-    columns = _COLUMNS // 2 if form.paired else _COLUMNS
-    matrices = stacked(b, columns, _DEPTH) if transposed else stacked(b, _DEPTH, columns)
-    return _launch(a, tokens, matrices, work, epilogue, form)
+    product: Product, table: Tensor, epilogue: _Epilogue, late: bool = False, **choices: Any
+) -> None:
+    a, b, tokens, _, low_a, low_b = product
+    assert isinstance(b, Tensor)
+    (groups, K, N), transposed = b.shape, b.stride(2) != 1
+    box_n = BLOCK_N // 2 if choices.get("paired") else BLOCK_N
+    rows, gathered = (ragged(a, BLOCK_M, BLOCK_K), None) if tokens is None else (None, _gathered(a, tokens))
+    low_rank: tuple = None, None
+    if low_a is not None and low_b is not None:
+        if low_b.stride(1 if transposed else 2) != 1:  # the main loop takes it in the layout of `b`
+            low_b = low_b.mT.contiguous().mT if transposed else low_b.contiguous()
+        low_k = min(max(power_of_two(low_a.shape[1]), 16), BLOCK_K)
+        choices.update(low_iters=cdiv(low_a.shape[1], low_k), low_block_k=low_k)
+        low_rank = ragged(low_a, BLOCK_M, low_k), stacked(low_b, low_k, box_n, transposed)
+    _launch(
+        a.device,
+        most_row_tiles(table) * cdiv(N, BLOCK_N),
+        (rows, stacked(b, BLOCK_K, box_n, transposed), *low_rank),
+        (gathered, table, _schedule(K, late), groups, 0, N, K, None),
+        epilogue,
+        GemmConfig(tokens is not None, b_transposed=transposed, **choices),
+    )
 
 
-def _bias(bias: Tensor | None) -> tuple:
-    return () if bias is None else (bias, len(bias))
-
-
-def _pre_columns(activation: Activation, act: Tensor) -> int:
+def _pre_box_n(activation: Activation, act: Tensor) -> int:
     """The width of a box of pre-activations."""
-    if activation.paired and act.shape[1] % 32:
-        raise UnfitError("the hopper kernels need an expert width that is a multiple of 32")
-    return 64 if activation.interleaved else 32
+    if activation.paired and act.shape[1] % ACT_N:
+        raise UnfitError(f"the hopper kernels need an expert width that is a multiple of {ACT_N}")
+    return 2 * ACT_N if activation.interleaved else ACT_N
 
 
-def _plain(product: Product) -> tuple:
-    if product.low_a is not None:
-        raise UnfitError
-    return product.a, product.b
-
-
-@or_portable
+@backed_by(portable.slice_m)
 def slice_m(product: Product, table: Tensor, out: Tensor) -> None:
-    _slice_m(*_plain(product), table, product.tokens, product.bias, out)
+    _require(product.a, product.b, out, narrow=out.shape[1] <= NARROW)
+    stored = _STORED[out.dtype]
+    boxes = ragged(out, CONSUMER_M, stored["held_n"])
+    epilogue = _Epilogue(epilogues.begin_affine, epilogues.store, EpilogueArguments(product.bias), boxes)
+    _launch_slice_m(product, table, epilogue, **stored)
 
 
-@or_portable
+@backed_by(portable.up)
 def up(product: Product, table: Tensor, activation: Activation, act: Tensor, pre: Tensor | None) -> None:
-    _up(*_plain(product), table, product.tokens, product.bias, activation, act, pre)
+    _require(product.a, product.b, act)
+    box_n = _pre_box_n(activation, act)
+    boxes = ragged(act if pre is None else pre, CONSUMER_M, box_n), ragged(act, CONSUMER_M, ACT_N)
+    _launch_slice_m(
+        product,
+        table,
+        _Epilogue(epilogues.begin_affine, epilogues.up, EpilogueArguments(product.bias), *boxes),
+        held_n=box_n,
+        subtiles=BLOCK_N // (ACT_N * activation.parts),
+        paired=activation.paired,
+        activation=activation,
+        keep_pre=pre is not None,
+    )
 
 
-@or_portable
-def slice_k(a: Tensor, b: Tensor, table: Tensor, to: Destination, tokens: Tensor | None) -> None:
-    if to.factor != 1:
-        raise UnfitError
-    _slice_k(a, b, table, tokens, to.add, to.out)
-
-
-@remembered
-def _slice_m(
-    a: Tensor, b: Tensor, table: Tensor, tokens: Tensor | None, bias: Tensor | None, out: Tensor
-) -> Launch:
-    _require(a, _as_stored(b)[0], out)
-    descriptors = ragged(out, 64, 64), _UNUSED, _UNUSED
-    epilogue = Epilogue(epilogues.add_bias, epilogues.store_rows, descriptors, _bias(bias))
-    return _launch_slice_m(a, b, table, tokens, epilogue)
-
-
-@remembered
-def _up(
-    x: Tensor,
-    weight: Tensor,
+@backed_by(portable.d_act)
+def d_act(
+    product: Product,
     table: Tensor,
-    tokens: Tensor,
-    bias: Tensor | None,
     activation: Activation,
-    act: Tensor,
-    pre: Tensor | None,
-) -> Launch:
-    _require(x, _as_stored(weight)[0], act)
-    columns = _pre_columns(activation, act)
-    descriptors = ragged(act if pre is None else pre, 64, columns), ragged(act, 64, 32), _UNUSED
-    epilogue = Epilogue(epilogues.add_bias, epilogues.up, descriptors, _bias(bias))
-    choices: dict = {"block_columns": columns, "pieces": 8 // activation.parts, "paired": activation.paired}
-    choices |= {"activation": activation, "keep_pre": pre is not None}
-    return _launch_slice_m(x, weight, table, tokens, epilogue, **choices)
-
-
-@or_portable
-def d_act(product: Product, table: Tensor, activation: Activation, *tensors: Tensor) -> Tensor:
-    partial_sums = product.a.new_empty(product.rows, cdiv(product.b.shape[2], _COLUMNS), dtype=torch.float32)
-    _d_act(*_plain(product), table, product.tokens, activation, *tensors, partial_sums)
+    weighted_act: Tensor,
+    d_pre: Tensor,
+    pre: Tensor,
+    row_weights: Tensor,
+) -> Tensor:
+    _require(product.a, product.b, weighted_act)
+    box_n, (rows, N) = _pre_box_n(activation, weighted_act), weighted_act.shape
+    partial_sums = pre.new_empty((rows, cdiv(N, BLOCK_N)), dtype=torch.float32)
+    epilogue = _Epilogue(
+        epilogues.begin_d_act,
+        epilogues.d_act,
+        EpilogueArguments(row_weights=row_weights, partial_sums=partial_sums),
+        out=ragged(d_pre, CONSUMER_M, box_n),
+        act=ragged(weighted_act, CONSUMER_M, ACT_N),
+        pre=ragged(pre, CONSUMER_M, box_n),
+    )
+    choices: dict = {"held_n": ACT_N // 2, "subtiles": BLOCK_N // ACT_N, "subtile_steps": 3}
+    _launch_slice_m(product, table, epilogue, product.a.shape[1] >= 4096, activation=activation, **choices)
     return partial_sums
 
 
-@remembered
-def _d_act(
-    d_out: Tensor, weight: Tensor, table: Tensor, tokens: Tensor, activation: Activation, *tensors: Tensor
-) -> Launch:
-    scaled_act, d_pre, pre, scale, partial_sums = tensors
-    _require(d_out, _as_stored(weight)[0], scaled_act)
-    columns = _pre_columns(activation, scaled_act)
-    descriptors = ragged(d_pre, 64, columns), ragged(scaled_act, 64, 32), ragged(pre, 64, columns)
-    epilogue = Epilogue(epilogues.begin_d_act, epilogues.d_act, descriptors, (scale, partial_sums))
-    choices: dict = {"block_columns": 16, "pieces": 8, "phases": 3, "activation": activation}
-    return _launch_slice_m(d_out, weight, table, tokens, epilogue, late=weight.shape[1] >= 4096, **choices)
-
-
-@remembered
-def _slice_k(
-    a: Tensor, b: Tensor, table: Tensor, tokens: Tensor | None, add: Tensor | None, out: Tensor
-) -> Launch:
-    count, height, width = out.shape
-    out, transposed = _as_stored(out)
-    _require(a, b, out)
-    extra = () if add is None else (add,)
-    tiles, depth = cdiv(height, _ROWS) * cdiv(width, _COLUMNS), len(b) // count  # of an average group
-    late = depth >= 1024 and tiles >= 2 * card(a.device).processors
-    tickets = _tickets(depth, late) if add is None else int(Tickets.NONE)  # a skipped tile would draw none
-    work = count * tiles, table, tickets, count, width, height
-    descriptors = stacked(out, 64, 64), _UNUSED, _UNUSED
-    epilogue = Epilogue(epilogues.unchanged, epilogues.store_matrix, descriptors, extra)
-    form = Form(str(a.dtype), tokens is not None, a_transposed=True, out_transposed=transposed)
-    return _launch(a, tokens, ragged(b, _DEPTH, _COLUMNS), work, epilogue, form)
+@backed_by(portable.slice_k)
+def slice_k(a: Tensor, b: Tensor, table: Tensor, to: Destination, tokens: Tensor | None) -> None:
+    (groups, M, N), transposed, device = to.out.shape, to.out.stride(2) != 1, a.device
+    _require(a, b, to.out, narrow=min(M, N) <= NARROW)
+    rows, gathered = (ragged(a, BLOCK_K, BLOCK_M), None) if tokens is None else (None, _gathered(a, tokens))
+    tiles, mean_k = cdiv(M, BLOCK_M) * cdiv(N, BLOCK_N), b.shape[0] // groups
+    late = mean_k >= 1024 and tiles >= 2 * card(device).processors
+    schedule = _schedule(mean_k, late) if to.add is None else int(Schedule.STATIC)  # skipped tiles never draw
+    stored = _STORED[to.out.dtype]
+    arguments = EpilogueArguments(factor=None if to.factor == 1 else float(to.factor))
+    boxes = stacked(to.out, CONSUMER_M, stored["held_n"], transposed)
+    _launch(
+        device,
+        groups * tiles,
+        (rows, ragged(b, BLOCK_K, BLOCK_N), None, None),
+        (gathered, table, schedule, groups, M, N, 0, to.add),
+        _Epilogue(epilogues.begin_affine, epilogues.store, arguments, boxes),
+        GemmConfig(tokens is not None, a_transposed=True, out_transposed=transposed, **stored),
+    )

@@ -1,166 +1,131 @@
-"""The producers: they pick a program's tiles, announce them, and fill the ring.
+"""The producers: they pick a program's tiles, announce them to the consumers, and fill the pipeline.
 
-`work` is the table, the `Tickets`, the number of groups, the result's width, the third size (slice-M's depth,
-slice-K's height), and the epilogue's own arguments.
-
-Beside busy tensor cores an instruction takes about five cycles, and a step only 1,024. So a producer does
-little in a step, and finds its next tile before the current one ends.
+Beside busy tensor cores an instruction takes about five cycles, and a k-iteration only 1,024. So a producer
+does little in a k-iteration, and finds its next tile before the current one ends.
 """
 
-from enum import IntEnum
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from moe_kernels.backends.hopper import gathering
-from moe_kernels.backends.hopper.descriptors import load_box, ragged_at
-from moe_kernels.backends.hopper.gathering import LEG
-from moe_kernels.backends.hopper.ring import COLUMNS, DEPTH, MESSAGE, ROWS, acquire, block, post
-from moe_kernels.backends.triton.gemm.scheduler import group_rows, slice_k_tile, slice_m_tile
+from moe_kernels.backends.hopper import gather
+from moe_kernels.backends.hopper.config import BLOCK_K, BLOCK_M, BLOCK_N, CONSUMER_M, Problem, Tile
+from moe_kernels.backends.hopper.gather import CHUNK, Gathered
+from moe_kernels.backends.hopper.pipeline import Pipeline, TileQueue, acquire, block, post
+from moe_kernels.backends.hopper.scheduler import LATE, find_slice_k, find_slice_m, next_index
+from moe_kernels.backends.hopper.tma import load_box, ragged_at
 
 
-class Tickets(IntEnum):
-    """How a program gets its next tile: by a fixed stride, or first come, first served."""
+class Operands(NamedTuple):
+    """What a producer loads: `a @ b + low_a @ low_b`."""
 
-    NONE = 0
-    EARLY = 1  # within the current tile, where the full ring hides the wait
-    # At its end, so that tiles which share an operand start together and L2 merges their reads. That pays for
-    # long tiles whose operands come from L2. Those that come from memory keep the tiles in step anyway.
-    LATE = 2
-
-
-_NONE, _LATE = gl.constexpr(int(Tickets.NONE)), gl.constexpr(int(Tickets.LATE))
+    a: tma.tensor_descriptor | Gathered
+    b: tma.tensor_descriptor
+    low_a: tma.tensor_descriptor
+    low_b: tma.tensor_descriptor
 
 
 @gluon.jit
-def _next_tile(tile: gl.tensor, count: gl.tensor, work: gl.tuple) -> gl.tensor:
-    """The tile after this one."""
-    table, tickets = work[:2]
-    if tickets != _NONE:
-        tile = gl.atomic_add(table + 1, 1, sem="relaxed")
-        gl.store(table + 1, 0, tile == count - 1)  # each tile draws one ticket; the last resets the counter
-    return tile + gl.num_programs(0)
-
-
-@gluon.jit
-def _find_slice_m(tile: gl.tensor, count: gl.tensor, work: gl.tuple, FORM: gl.constexpr) -> gl.tuple:
-    """Tile number -> the message for `post`."""
-    table, _, groups, width, depth, _ = work
-    message = (gl.to_tensor(0),) * MESSAGE
-    if tile < count:
-        group, row, end, n = slice_m_tile(table, tile, gl.cdiv(width, COLUMNS))
-        steps = gl.where(group < groups, gl.cdiv(depth, DEPTH), 1)  # one step of zeros past the last group
-        message = steps, group, row, end, n * (COLUMNS // 2 if FORM.paired else COLUMNS)
-    return message
+def _load_weight(
+    b: tma.tensor_descriptor,
+    tile: Tile,
+    k: gl.tensor,
+    N: gl.tensor,
+    pipeline: Pipeline,
+    stage: gl.tensor,
+    CONFIG: gl.constexpr,
+) -> None:
+    """Load the tile's columns of its group's matrix, from row `k` on."""
+    for part in gl.static_range(2 if CONFIG.paired else 1):
+        column = tile.column + part * (N // 2)
+        at = (tile.group, column, k) if CONFIG.b_transposed else (tile.group, k, column)
+        buffer = block(pipeline.b, stage, part, b.block_shape[1], b.block_shape[2])
+        load_box(b, at, pipeline.full.index(stage), buffer)
 
 
 @gluon.jit
 def slice_m(
-    ring: gl.tuple,
-    mailbox: gl.tuple,
-    a: tma.tensor_descriptor,
-    b: tma.tensor_descriptor,
-    work: gl.tuple,
-    FORM: gl.constexpr,
+    pipeline: Pipeline, queue: TileQueue, problem: Problem, operands: Operands, CONFIG: gl.constexpr
 ) -> None:
-    """Rows of `a` times a matrix of the stack `b`."""
-    table, tickets, groups, width = work[:4]
-    PARTS: gl.constexpr = 2 if FORM.paired else 1
-    count, tile, number, turn = gl.load(table) * gl.cdiv(width, COLUMNS), gl.program_id(0), 0, 0
-    coming = _find_slice_m(tile, count, work, FORM)
-    post(mailbox, number, coming)
-    while coming[0] > 0:
-        steps, group, row, end, left = coming
-        end = gl.where(group < groups, end, row)
-        if FORM.gather:
-            starts = gathering.tile_starts(a, row, end)
-        draw_at = gl.where(tickets == _LATE, steps - 1, steps // 2)
+    """Rows of `a` times a matrix of the stack `b`, and then the low-rank term in the same way."""
+    BYTES: gl.constexpr = 2 * BLOCK_K * (BLOCK_N if CONFIG.gather else BLOCK_N + BLOCK_M)
+    LOW_K: gl.constexpr = CONFIG.low_block_k
+    count = gl.load(problem.table) * gl.cdiv(problem.N, BLOCK_N)
+    index, number, k_iter = gl.program_id(0), 0, 0
+    coming = find_slice_m(problem, index, count, CONFIG.paired)
+    post(queue, number, coming)
+    while coming.k_iters > 0:
+        tile = Tile(*coming)
+        end = gl.where(tile.group < problem.groups, tile.end, tile.row)
+        if CONFIG.gather:
+            starts = gather.tile_starts(operands.a, tile.row, end)
+        draw_at = gl.where(problem.schedule == LATE, tile.k_iters - 1, tile.k_iters // 2)
         number += 1
-        for step in range(steps):
-            stage, full = acquire(ring, turn, FORM.gather)
-            for part in gl.static_range(PARTS):
-                column = left + part * (width // 2)
-                at = (group, column, step * DEPTH) if FORM.b_transposed else (group, step * DEPTH, column)
-                load_box(b, at, full, block(ring[1], PARTS * stage + part, COLUMNS // PARTS, DEPTH))
-            if FORM.gather:
-                gathering.copy_rows(a, starts, step * DEPTH, full, (ring[0].index(stage),))
+        for i in range(tile.k_iters):
+            stage, full = acquire(pipeline, k_iter, BYTES)
+            _load_weight(operands.b, tile, i * BLOCK_K, problem.N, pipeline, stage, CONFIG)
+            if CONFIG.gather:
+                gather.copy_rows(operands.a, starts, i * BLOCK_K, (pipeline.a.index(stage),))
+                gather.arrive(full)
             else:
-                load_box(a, ragged_at(row, end, step * DEPTH), full, ring[0].index(stage))
-            if step == draw_at:
-                tile = _next_tile(tile, count, work)
-            if step == (draw_at + steps) // 2:
-                coming = _find_slice_m(tile, count, work, FORM)
-                post(mailbox, number, coming)
-            turn += 1
-
-
-@gluon.jit
-def _skip_idle(tile: gl.tensor, count: gl.tensor, work: gl.tuple) -> gl.tensor:
-    """Stride past the tiles that would only add zeros, 32 at a time: in a slice of the rows, most would."""
-    table, _, groups, _, _, adding = work
-    lane, skipped = gl.arange(0, 32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 32
-    while skipped == 32:
-        tiles = tile + lane * gl.num_programs(0)
-        group = gl.minimum(tiles // (count // groups), groups - 1)
-        start, end = group_rows(table, group)
-        skipped = gl.min(gl.where((tiles < count) & (start == end) & gl.load(adding[0] + group), 32, lane), 0)
-        tile += skipped * gl.num_programs(0)
-    return tile
-
-
-@gluon.jit
-def _find_slice_k(tile: gl.tensor, count: gl.tensor, work: gl.tuple) -> gl.tuple:
-    """Tile number -> itself or the next that has work, the message for `post`, and the group's rows."""
-    table, _, _, width, height, adding = work
-    if len(adding) > 0:
-        tile = _skip_idle(tile, count, work)
-    steps, group, m, n, start, end = (gl.to_tensor(0),) * 6
-    if tile < count:
-        group, m, n = slice_k_tile(tile, gl.cdiv(height, ROWS), gl.cdiv(width, COLUMNS))
-        start, end = group_rows(table, group)
-        steps = gl.maximum(gl.cdiv(end - start, DEPTH), 1)  # an empty group takes one step of zeros
-    return tile, (steps, group, m * ROWS, height, n * COLUMNS), (start, end)
+                load_box(operands.a, ragged_at(tile.row, end, i * BLOCK_K), full, pipeline.a.index(stage))
+            if i == draw_at:
+                index = next_index(problem, index, count)
+            if i == (draw_at + tile.k_iters) // 2:
+                coming = find_slice_m(problem, index, count, CONFIG.paired)
+                post(queue, number, coming)
+            k_iter += 1
+        if CONFIG.low_iters > 0:
+            for i in range(CONFIG.low_iters):
+                stage, full = acquire(pipeline, k_iter, 2 * LOW_K * (BLOCK_N + BLOCK_M))
+                _load_weight(operands.low_b, tile, i * LOW_K, problem.N, pipeline, stage, CONFIG)
+                buffer = block(pipeline.a, stage, 0, BLOCK_M, LOW_K)
+                load_box(operands.low_a, ragged_at(tile.row, end, i * LOW_K), full, buffer)
+                if CONFIG.gather:  # nothing is gathered, but the barrier counts on every thread
+                    gather.arrive(full)
+                k_iter += 1
 
 
 @gluon.jit
 def slice_k(
-    ring: gl.tuple,
-    mailbox: gl.tuple,
-    a: tma.tensor_descriptor,
-    b: tma.tensor_descriptor,
-    work: gl.tuple,
-    FORM: gl.constexpr,
+    pipeline: Pipeline, queue: TileQueue, problem: Problem, operands: Operands, CONFIG: gl.constexpr
 ) -> None:
-    """A group's rows of `a`, transposed, times its rows of `b`. The steps go in legs, read one ahead."""
-    _, tickets, groups, width, height, _ = work
-    count, number, turn = groups * gl.cdiv(height, ROWS) * gl.cdiv(width, COLUMNS), 0, 0
-    tile, coming, ahead = _find_slice_k(gl.program_id(0), count, work)
-    post(mailbox, number, coming)
-    tokens = gathering.leg_tokens(a, ahead[0], ahead[1]) if FORM.gather else 0
-    while coming[0] > 0:
-        steps, top, left, start, end = coming[0], coming[2], coming[4], ahead[0], ahead[1]
-        legs = gl.cdiv(steps, LEG) + (tickets == _LATE)  # a late ticket gets a leg without steps
-        draw_at = gl.where(tickets == _LATE, legs - 1, gl.maximum(legs - 2, 0))
+    """A group's rows of `a`, transposed, times its rows of `b`. Tokens are read one chunk ahead."""
+    BYTES: gl.constexpr = 2 * BLOCK_K * (BLOCK_N if CONFIG.gather else BLOCK_N + BLOCK_M)
+    count = problem.groups * gl.cdiv(problem.M, BLOCK_M) * gl.cdiv(problem.N, BLOCK_N)
+    number, k_iter, late = 0, 0, problem.schedule == LATE
+    index, coming, next_row, next_end = find_slice_k(problem, gl.program_id(0), count)
+    post(queue, number, coming)
+    tokens = gather.chunk_tokens(operands.a, next_row, next_end) if CONFIG.gather else 0
+    while coming.k_iters > 0:
+        tile, start, end = Tile(*coming), next_row, next_end
+        chunks = gl.cdiv(tile.k_iters, CHUNK) + late  # a late draw gets an empty chunk of its own
+        draw_at = gl.where(late, chunks - 1, gl.maximum(chunks - 2, 0))
         number += 1
-        for leg in range(legs):
-            first, ahead = start + leg * LEG * DEPTH, (start + (leg + 1) * LEG * DEPTH, end)
-            if leg == draw_at:
-                tile = _next_tile(tile, count, work)
-            if leg == legs - 1:
-                tile, coming, ahead = _find_slice_k(tile, count, work)
-                post(mailbox, number, coming)
-            if FORM.gather:
-                starts = gathering.starts_of(a, tokens)
-                tokens = gathering.leg_tokens(a, ahead[0], ahead[1])
-            for step in range(gl.minimum(steps - leg * LEG, LEG)):
-                if FORM.gather:
-                    step_starts = gathering.of_step(starts, step)
-                stage, full = acquire(ring, turn, FORM.gather)
-                load_box(b, ragged_at(first + step * DEPTH, end, left), full, ring[1].index(stage))
-                if FORM.gather:
-                    halves = block(ring[0], 2 * stage, 64, 64), block(ring[0], 2 * stage + 1, 64, 64)
-                    gathering.copy_rows(a, step_starts, top, full, halves)
+        for chunk in range(chunks):
+            first = start + chunk * CHUNK * BLOCK_K
+            next_row = start + (chunk + 1) * CHUNK * BLOCK_K
+            if chunk == draw_at:
+                index = next_index(problem, index, count)
+            if chunk == chunks - 1:
+                index, coming, next_row, next_end = find_slice_k(problem, index, count)
+                post(queue, number, coming)
+            if CONFIG.gather:
+                chunk_starts = tokens * operands.a.pitch
+                tokens = gather.chunk_tokens(operands.a, next_row, next_end)
+            for i in range(gl.minimum(tile.k_iters - chunk * CHUNK, CHUNK)):
+                if CONFIG.gather:
+                    starts = gather.chunk_column(chunk_starts, i)
+                stage, full = acquire(pipeline, k_iter, BYTES)
+                row = first + i * BLOCK_K
+                load_box(operands.b, ragged_at(row, end, tile.column), full, pipeline.b.index(stage))
+                if CONFIG.gather:
+                    upper = block(pipeline.a, stage, 0, BLOCK_K, CONSUMER_M)
+                    lower = block(pipeline.a, stage, 1, BLOCK_K, CONSUMER_M)
+                    gather.copy_rows(operands.a, starts, tile.row, (upper, lower))
+                    gather.arrive(full)
                 else:
-                    load_box(a, ragged_at(first + step * DEPTH, end, top), full, ring[0].index(stage))
-                turn += 1
+                    load_box(operands.a, ragged_at(row, end, tile.row), full, pipeline.a.index(stage))
+                k_iter += 1

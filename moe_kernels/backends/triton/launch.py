@@ -1,37 +1,41 @@
-"""Launches on the tensors' own card and stream, round most of Triton's per-launch Python.
+"""The one way to launch a kernel: on the tensors' own card and stream, round most of Triton's Python.
 
-The short path uses Triton's private interface, and on a GPU only this file does. Under a release
-that it has not been checked against, every launch takes the ordinary path.
+A kernel's first launch takes Triton's ordinary path, which compiles it. Later ones call Triton's C launcher
+directly. That is a private interface, so a release that it has not been checked against always takes the
+ordinary path.
 """
 
-from collections.abc import Callable, Hashable
-from functools import cache, wraps
+import copy
+import inspect
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import triton
-from torch import Tensor
+from triton.compiler.errors import CompilationError
+from triton.runtime.errors import OutOfResources
 
 from moe_kernels.backends.triton.interpreter import mend_interpreter
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 _SHORT_PATH = not INTERPRETED and triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
-_REPEATS = triton.__version__.startswith("3.6.")
 if INTERPRETED:
     mend_interpreter()
 if _SHORT_PATH:
     from triton._C.libtriton import native_specialize_impl
     from triton.backends.nvidia.compiler import CUDABackend
-_compiled: dict[tuple, tuple] = {}
+    from triton.backends.nvidia.driver import make_tensordesc_arg
 
-Launch = tuple[Any, int, int, tuple] | None  # the compiled kernel, its card, programs and arguments, if known
+# How Triton refuses a kernel. Its compiler passes and ptxas raise no type of their own for that.
+_REFUSALS = CompilationError, OutOfResources, AttributeError  # the last for a name that Triton has dropped
+_REFUSAL_TEXTS = "PassManager::run failed", "error encountered during parsing", "Ptx assembly aborted"
 
 
 class CompileError(RuntimeError):
-    """This Triton could not turn a kernel and its arguments into a launch."""
+    """This Triton refuses the kernel. A full disk or a missing C compiler raises its own error instead."""
 
 
-class Card(NamedTuple):
+class DeviceProperties(NamedTuple):
     """What the tile rules need to know of a device."""
 
     capability: int  # 90 for sm_90
@@ -40,12 +44,12 @@ class Card(NamedTuple):
 
 
 @cache
-def card(device: torch.device) -> Card:
+def card(device: torch.device) -> DeviceProperties:
     """The limits of `device`. The interpreter gets those of a small card."""
     if INTERPRETED:
-        return Card(86, 4, 99 * 1024)
+        return DeviceProperties(86, 4, 99 * 1024)
     found: Any = torch.cuda.get_device_properties(device)
-    return Card(
+    return DeviceProperties(
         10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
     )
 
@@ -60,6 +64,15 @@ def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+class Descriptor:
+    """A Gluon tensor descriptor that is encoded for TMA once, however often it is launched."""
+
+    def __init__(self, described: Any) -> None:
+        self.described = described
+        self.type = f"{described.base.dtype}{described.block_shape}{described.layout.swizzle_byte_width}"
+        self.encoded: list | None = None
+
+
 def launch(
     kernel: Any,
     device: torch.device,
@@ -67,115 +80,83 @@ def launch(
     arguments: tuple,
     constants: tuple = (),
     *,
-    descriptors: tuple = (),
+    descriptors: tuple[Descriptor | None, ...] = (),
     **options: Any,
-) -> Launch:
+) -> None:
     """Run that many programs of `kernel(*descriptors, *arguments, *constants)`.
 
     Args:
         constants: the kernel's constexpr parameters.
-        descriptors: tensor descriptors, whose types the constants must determine.
+        options: Triton's, such as `num_warps`.
     """
     if programs <= 0:
-        return None
-    everything = (*descriptors, *arguments, *constants)
-    specialisation = _SHORT_PATH and native_specialize_impl(CUDABackend, arguments, False, True, True)
-    key = id(kernel), device.index, specialisation, constants, *options.items()
-    compiled = _launch_by_key(key, kernel, device, programs, everything, options)
-    return (compiled, device.index, programs, everything) if _SHORT_PATH else None
-
-
-def _launch_by_key(
-    key: tuple, kernel: Any, device: torch.device, programs: int, arguments: tuple, options: dict
-) -> Any:
-    """Launch what was compiled for `key`, which must hold all that the kernel specialises on."""
-    if (known := _compiled.get(key)) and torch._C._cuda_getDevice() == (index := device.index):
-        compiled, run, function, metadata = known
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
-        return compiled
-    compiled = _launch_slowly(kernel, device, programs, arguments, options)
-    if _SHORT_PATH:
-        _compiled[key] = compiled, compiled.run, compiled.function, compiled.packed_metadata
-    return compiled
+        return
+    try:
+        if _SHORT_PATH:
+            index = device.index
+            types = native_specialize_impl(CUDABackend, arguments, False, True, True)
+            key: tuple = id(kernel), index, types, constants, *options.items()
+            if descriptors:
+                key += tuple([descriptor and descriptor.type for descriptor in descriptors])
+            if (loaded := _loaded.get(key)) and torch._C._cuda_getDevice() == index:
+                return loaded.run(programs, index, descriptors, arguments + constants)
+        described = [descriptor and descriptor.described for descriptor in descriptors]
+        compiled = _launch_slowly(kernel, device, programs, (*described, *arguments, *constants), options)
+    except Exception as error:
+        if isinstance(error, _REFUSALS) or any(text in str(error) for text in _REFUSAL_TEXTS):
+            cause: BaseException = error
+            while cause.__cause__:  # Triton wraps it once for each function that it passes
+                cause = cause.__cause__
+            raise CompileError(f"{type(cause).__name__}: {cause}") from error
+        raise
+    if _SHORT_PATH and not (compiled.run.global_scratch_size or compiled.run.profile_scratch_size):
+        _loaded[key] = _LoadedKernel(compiled)
 
 
 def _launch_slowly(kernel: Any, device: torch.device, programs: int, arguments: tuple, options: dict) -> Any:
     if INTERPRETED:
         return kernel[(programs,)](*arguments)
     with torch.cuda.device(device):
-        try:
-            return kernel[(programs,)](*arguments, **options)
-        except Exception as error:
-            if "[CUDA]" in str(error) or "CUDA error" in str(error):  # as Triton and torch name the driver's
-                raise
-            raise CompileError(f"{type(error).__name__}: {error}") from error
+        return kernel[(programs,)](*arguments, **options)
 
 
-class Launcher:
-    """Launches a kernel that specialises on nothing but its constants and what the caller names.
+class _LoadedKernel:
+    """A compiled kernel's C launcher, and the arguments of it that are the same at every launch."""
 
-    It is for kernels that run for less time than `launch` takes to look at their arguments.
-    Its integers must keep their width and, like pointers that may be unaligned, be in `do_not_specialize`.
-    """
+    def __init__(self, compiled: Any) -> None:
+        self.compiled = compiled  # which keeps the module loaded
+        self.c_launcher = compiled.run.launch
+        if inspect.isfunction(self.c_launcher):  # Triton's wrapper, which encodes descriptors at each launch
+            self.c_launcher = inspect.getclosurevars(self.c_launcher).nonlocals["launcher"]
+        # Their order differs between releases, so Triton's own launcher is asked what it would pass.
+        passed: list = []
+        probe = copy.copy(compiled.run)
+        probe.launch = lambda x, y, z, stream, *rest: passed.extend(rest)
+        probe(1, 1, 1, 0, compiled.function, compiled.packed_metadata, None, None, None)
+        self.takes_sequence = passed[-1] == ()  # from Triton 3.7 on, the kernel's arguments go in one
+        self.fixed = tuple(passed[:-1] if self.takes_sequence else passed)
 
-    def __init__(self, kernel: Any, **options: Any) -> None:
-        self.kernel, self.options = kernel, options
+    def run(self, programs: int, index: int, descriptors: tuple, arguments: tuple) -> None:
+        if descriptors:
+            arguments = (*self._encode(descriptors), *arguments)
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        self.c_launcher(
+            programs, 1, 1, stream, *self.fixed, *((arguments,) if self.takes_sequence else arguments)
+        )
 
-    def __call__(self, device: torch.device, programs: int, variant: Hashable, *arguments: object) -> None:
-        """Run at least one program. `variant` stands for the constants and the pointers' types."""
-        _launch_by_key((self, device.index, variant), self.kernel, device, programs, arguments, self.options)
-
-
-def remembered(function: Callable[..., Launch]) -> Callable[..., None]:
-    """Repeat the one launch that `function` makes, without running it, when it gets the same arguments again.
-
-    Tensors are the same if their address, dtype, shape and strides are, and from step to step they mostly
-    are. So the function must depend on nothing else, and allocate nothing. Its first argument is a tensor.
-    """
-    repeats: dict[tuple, Callable[[], bool]] = {}
-
-    @wraps(function)
-    def run(*given: Any) -> None:
-        seen = [(x.data_ptr(), x.dtype, x.shape, x.stride()) if isinstance(x, Tensor) else x for x in given]
-        key = given[0].device, *seen
-        if (repeat := repeats.get(key)) is not None and repeat():
-            return
-        if (made := function(*given)) is not None and _REPEATS:
-            if len(repeats) >= 2048:
-                repeats.clear()
-            repeats[key] = _repeater(*made)
-
-    return run
+    def _encode(self, descriptors: tuple) -> list:
+        words: list = []
+        layouts = iter(self.compiled.metadata.tensordesc_meta or ())
+        for descriptor in descriptors:
+            if descriptor is None:
+                words.append(None)
+                continue
+            layout = next(layouts)
+            if descriptor.encoded is None:
+                unused = (None,) * (make_tensordesc_arg.__code__.co_argcount - 2)  # one from Triton 3.8 on
+                descriptor.encoded = make_tensordesc_arg(descriptor.described, layout, *unused)
+            words += descriptor.encoded
+        return words
 
 
-def _repeater(compiled: Any, index: int, programs: int, arguments: tuple) -> Callable[[], bool]:
-    """A call of Triton 3.6's C launcher. Descriptors are encoded once, and tensors become addresses."""
-    from triton.backends.nvidia.driver import make_tensordesc_arg
-
-    def address(x: Any) -> Any:
-        return x.data_ptr() if isinstance(x, Tensor) else tuple(map(address, x)) if type(x) is tuple else x
-
-    wrapper = compiled.run.launch
-    launcher = wrapper.__closure__[wrapper.__code__.co_freevars.index("launcher")].cell_contents
-    layouts = iter(compiled.metadata.tensordesc_meta)
-    rest = [
-        compiled.function,
-        False,
-        compiled.run.launch_pdl,
-        None,
-        None,
-        compiled.packed_metadata,
-        None,
-        None,
-        None,
-    ]
-    for x in arguments:
-        rest += make_tensordesc_arg(x, next(layouts)) if hasattr(x, "block_shape") else [address(x)]
-
-    def repeat() -> bool:
-        if on_card := torch._C._cuda_getDevice() == index:
-            launcher(programs, 1, 1, torch._C._cuda_getCurrentRawStream(index), *rest)
-        return on_card
-
-    return repeat
+_loaded: dict[tuple, _LoadedKernel] = {}

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch, power_of_two
-from moe_kernels.backends.triton.views import addresses, load_tile, store_tile, view
+from moe_kernels.backends.triton.views import Matrix, addresses, load_tile, store_tile, view
 
 
 def _tiling(rows: int, width: int) -> tuple[int, tuple[int, int]]:
@@ -16,83 +16,85 @@ def _tiling(rows: int, width: int) -> tuple[int, tuple[int, int]]:
 
 
 @triton.jit
-def _find_tile(width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    across = (width + COLUMNS - 1) // COLUMNS
-    rows = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)
-    return rows, tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+def _find_tile(width: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
+    across = (width + BLOCK_N - 1) // BLOCK_N
+    rows = tl.program_id(0) // across * BLOCK_M + tl.arange(0, BLOCK_M)
+    return rows, tl.program_id(0) % across * BLOCK_N + tl.arange(0, BLOCK_N)
 
 
-def gather(x: Tensor, index: Tensor, scale: Tensor | None = None) -> Tensor:
+def gather(x: Tensor, index: Tensor, factors: Tensor | None = None) -> Tensor:
     """See `Backend.gather`."""
     (sources, width), count = x.shape, index.shape[0]
     out = x.new_empty(count, width)
     programs, tile = _tiling(count, width)
-    scale = None if scale is None else scale.contiguous()
-    arguments = view(x), index.contiguous(), scale, view(out), sources, count, width
+    factors = None if factors is None else factors.contiguous()
+    arguments = view(x), index.contiguous(), factors, view(out), sources, count, width
     launch(_gather_kernel, x.device, programs, arguments, tile, num_warps=2)
     return out
 
 
 @triton.jit(do_not_specialize=["sources", "count"], do_not_specialize_on_alignment=["index"])
 def _gather_kernel(
-    x: tl.tuple,
+    x: Matrix,
     index: tl.tensor,
-    scale: tl.tensor,
-    out: tl.tuple,
+    factors: tl.tensor,
+    out: Matrix,
     sources: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    rows, columns = _find_tile(width, ROWS, COLUMNS)
+    rows, columns = _find_tile(width, BLOCK_M, BLOCK_N)
     source = tl.load(index + rows, rows < count, -1)
     live, inside = (source >= 0) & (source < sources), (columns < width)[None, :]
     value = load_tile(x, source, columns, live[:, None] & inside)
-    if scale is None:
+    if factors is None:
         tl.store(addresses(out, rows, columns), value, (rows < count)[:, None] & inside)
     else:
-        value = value.to(tl.float32) * tl.load(scale + rows, live, 0.0).to(tl.float32)[:, None]
+        value = value.to(tl.float32) * tl.load(factors + rows, live, 0.0).to(tl.float32)[:, None]
         store_tile(out, rows, columns, value, (rows < count)[:, None] & inside)
 
 
-def combine(rows: Tensor, inverse: Tensor, weights: Tensor | None, add_to: Tensor | None = None) -> Tensor:
+def combine(
+    rows: Tensor, inverse: Tensor, topk_weights: Tensor | None, add_to: Tensor | None = None
+) -> Tensor:
     """See `Backend.combine`."""
     (sources, width), (tokens, top_k) = rows.shape, inverse.shape
     out = rows.new_empty(tokens, width) if add_to is None else add_to
     programs, tile = _tiling(tokens, width)
-    weights = None if weights is None else weights.contiguous()
-    arguments = view(rows), inverse.contiguous(), weights, view(out), sources, tokens, width
+    topk_weights = None if topk_weights is None else topk_weights.contiguous()
+    arguments = view(rows), inverse.contiguous(), topk_weights, view(out), sources, tokens, width
     launch(_combine_kernel, rows.device, programs, arguments, (top_k, add_to is not None, *tile), num_warps=2)
     return out
 
 
 @triton.jit(do_not_specialize=["sources", "count"], do_not_specialize_on_alignment=["inverse"])
 def _combine_kernel(
-    rows: tl.tuple,
+    rows: Matrix,
     inverse: tl.tensor,
-    weights: tl.tensor,
-    out: tl.tuple,
+    topk_weights: tl.tensor,
+    out: Matrix,
     sources: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
     TOP_K: tl.constexpr,
     ADD: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    tokens, columns = _find_tile(width, ROWS, COLUMNS)
+    tokens, columns = _find_tile(width, BLOCK_M, BLOCK_N)
     inside = (columns < width)[None, :]
-    total, touched = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS], tl.int1)
+    acc, touched = tl.zeros([BLOCK_M, BLOCK_N], tl.float32), tl.zeros([BLOCK_M], tl.int1)
     for k in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 16)):  # in slot order, so the bits never change
         source = tl.load(inverse + tokens * TOP_K + k, tokens < count, -1)
         live = (source >= 0) & (source < sources)
         value = load_tile(rows, source, columns, live[:, None] & inside).to(tl.float32)
-        if weights is not None:
-            weight = tl.load(weights + tokens * TOP_K + k, tokens < count, 0.0).to(tl.float32)
+        if topk_weights is not None:
+            weight = tl.load(topk_weights + tokens * TOP_K + k, tokens < count, 0.0).to(tl.float32)
             value *= tl.where(live, weight, 0.0)[:, None]
-        total, touched = total + value, touched | live
+        acc, touched = acc + value, touched | live
     mask = (touched if ADD else tokens < count)[:, None] & inside
     if ADD:
-        total += load_tile(out, tokens, columns, mask)
-    store_tile(out, tokens, columns, total, mask)
+        acc += load_tile(out, tokens, columns, mask)
+    store_tile(out, tokens, columns, acc, mask)

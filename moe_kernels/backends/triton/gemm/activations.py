@@ -56,12 +56,12 @@ def activate(gate: tl.tensor, up: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def activate_backward(
-    d: tl.tensor, gate: tl.tensor, up: tl.tensor, scale: tl.tensor, ACT: tl.constexpr
+    d: tl.tensor, gate: tl.tensor, up: tl.tensor, weight: tl.tensor, ACT: tl.constexpr
 ) -> tl.tuple:
-    """Take `d` back through `scale * activation`.
+    """Take `d` back through `weight * activation`.
 
-    Returns the gradients of `gate` and `up`, that product, and terms whose row sums are `scale`'s.
+    Returns the gradients of `gate` and `up`, that product, and terms whose row sums are `weight`'s.
     """
     value, by_gate, by_up = _value_and_slopes(gate.to(tl.float32), up.to(tl.float32), ACT)
-    scaled = d * scale
-    return scaled * by_gate, scaled * by_up, scale * value, d * value
+    weighted = d * weight
+    return weighted * by_gate, weighted * by_up, weight * value, d * value

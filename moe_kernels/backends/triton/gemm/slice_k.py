@@ -5,65 +5,78 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_kernels.backends.protocol import Destination
-from moe_kernels.backends.triton.gemm.scheduler import TILE_ROWS, group_rows, slice_k_tile
-from moe_kernels.backends.triton.gemm.tiles import choose_tiles, is_regular
+from moe_kernels.backends.triton.gemm.scheduler import BLOCK_M, group_rows, slice_k_tile
+from moe_kernels.backends.triton.gemm.tiles import NARROW, choose_tiles, hinted, is_regular, operand
 from moe_kernels.backends.triton.launch import cdiv, launch
 from moe_kernels.backends.triton.numerics import multiply_add
-from moe_kernels.backends.triton.views import load_tile, of_group, store_tile, view
-
-_ROWS = tl.constexpr(TILE_ROWS)
+from moe_kernels.backends.triton.views import Matrix, Stack, load_tile, of_group, store_tile, transposed
 
 
 def slice_k(a: Tensor, b: Tensor, table: Tensor, to: Destination, tokens: Tensor | None) -> None:
     """See `Backend.slice_k`."""
     out, add, factor = to
-    count, height, width = out.shape
+    groups, M, N = out.shape
+    if b.shape[0] == 0:  # on `hopper`, an empty batch alone would compile this kernel
+        out.zero_() if add is None else out.masked_fill_(~add[:, None, None], 0)
+        return
+    if M <= NARROW < N and tokens is None:  # only a tile's columns can be few
+        a, b, out, M, N = b, a, out.mT, N, M
     # A group may start at any row, so only loads along the columns can be wide.
-    regular = is_regular(a, b, out) and a.stride(1) == b.stride(1) == 1
-    tiles = choose_tiles(a, width, regular)
+    tiles = choose_tiles(a, N, a.stride(1) == b.stride(1) == 1 and is_regular(a, b, out))
     # A load of indices in the loop halves the buffers that the compiler makes.
     stages = tiles.stages if tokens is None else 2 * tiles.stages - 1
-    programs = count * cdiv(height, TILE_ROWS) * cdiv(width, tiles.columns)
-    arguments = view(a), view(b), view(out), tokens, add, table, height, width, factor
-    constants = tiles.columns, tiles.depth, tiles.precision
-    launch(_slice_k_kernel, a.device, programs, arguments, constants, num_warps=8, num_stages=stages)
+    launch(
+        _slice_k_kernel,
+        a.device,
+        groups * cdiv(M, BLOCK_M.value) * cdiv(N, tiles.block_n),
+        (operand(a), operand(b), operand(out), tokens, add, table, hinted(M), hinted(N), float(factor)),
+        (tokens is not None and tiles.block_n >= N, tiles.block_n, tiles.block_k, tiles.precision),
+        num_warps=tiles.warps,
+        num_stages=stages,
+    )
 
 
 @triton.jit(do_not_specialize_on_alignment=["tokens", "add"])
 def _slice_k_kernel(
-    a: tl.tuple,
-    b: tl.tuple,
-    out: tl.tuple,
+    a: Matrix,
+    b: Matrix,
+    out: Stack,
     tokens: tl.tensor,
     add: tl.tensor,
     table: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
     factor: tl.tensor,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    GROUPS_FIRST: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    group, m, n = slice_k_tile(tl.program_id(0), tl.cdiv(height, _ROWS), tl.cdiv(width, COLUMNS))
+    if GROUPS_FIRST:  # the groups gather the same tokens, so side by side they find their columns in L2
+        groups = tl.num_programs(0) // tl.cdiv(M, BLOCK_M)
+        group, m, n = tl.program_id(0) % groups, tl.program_id(0) // groups, 0
+    else:
+        group, m, n = slice_k_tile(tl.program_id(0), tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N))
     start, end = group_rows(table, group)
     if add is not None:
         adding = tl.load(add + group)
         if adding & (start == end):
             return
-    ms, ns = m * _ROWS + tl.arange(0, _ROWS), n * COLUMNS + tl.arange(0, COLUMNS)
+    ms, ns = m * BLOCK_M + tl.arange(0, BLOCK_M), n * BLOCK_N + tl.arange(0, BLOCK_N)
 
-    total = tl.zeros([_ROWS, COLUMNS], tl.float32)
-    # At least one step: with a path round the loop, ptxas serialises the matrix instructions.
-    for step in range(tl.maximum((end - start + DEPTH - 1) // DEPTH, 1)):
-        rows = start + step * DEPTH + tl.arange(0, DEPTH)
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    # At least one k-iteration: with a path round the loop, ptxas serialises the matrix instructions.
+    for k_iter in range(tl.maximum((end - start + BLOCK_K - 1) // BLOCK_K, 1)):
+        rows = start + k_iter * BLOCK_K + tl.arange(0, BLOCK_K)
         live = rows < end
         sources = rows if tokens is None else tl.load(tokens + rows, live, 0)
-        x = load_tile(a, sources, ms, live[:, None] & (ms < height)[None, :])
-        y = load_tile(b, rows, ns, live[:, None] & (ns < width)[None, :])
-        total = multiply_add(x.T, y, total, PRECISION)
+        # Ampere's code would not pipeline a tile that is transposed after its load.
+        x = load_tile(transposed(a), ms, sources, (ms < M)[:, None] & live[None, :])
+        y = load_tile(b, rows, ns, live[:, None] & (ns < N)[None, :])
+        acc = multiply_add(x, y, acc, PRECISION)
 
-    place, mask = of_group(out, group), (ms < height)[:, None] & (ns < width)[None, :]
-    total *= factor
+    matrix, mask = of_group(out, group), (ms < M)[:, None] & (ns < N)[None, :]
+    acc *= factor
     if add is not None:
-        total += load_tile(place, ms, ns, mask & adding).to(tl.float32)
-    store_tile(place, ms, ns, total, mask)
+        acc += load_tile(matrix, ms, ns, mask & adding).to(tl.float32)
+    store_tile(matrix, ms, ns, acc, mask)

@@ -1,6 +1,6 @@
 """The portable slice-M matmul: one tile a program, any strides, and an epilogue passed in."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,17 +8,33 @@ from torch import Tensor
 
 from moe_kernels.backends.activation import Activation
 from moe_kernels.backends.protocol import Product
-from moe_kernels.backends.triton.gemm.scheduler import TILE_ROWS, most_row_tiles, slice_m_tile
-from moe_kernels.backends.triton.gemm.tiles import Tiles, choose_tiles, is_regular
+from moe_kernels.backends.triton.gemm.epilogues import EpilogueTensors, Tile
+from moe_kernels.backends.triton.gemm.scheduler import BLOCK_M, most_row_tiles, slice_m_tile
+from moe_kernels.backends.triton.gemm.tiles import Tiles, choose_tiles, hinted, is_regular, operand
 from moe_kernels.backends.triton.launch import cdiv, launch
 from moe_kernels.backends.triton.numerics import multiply_add
-from moe_kernels.backends.triton.views import addresses, load_tile, of_group, view
-
-_ROWS = tl.constexpr(TILE_ROWS)
+from moe_kernels.backends.triton.views import Matrix, Stack, addresses, load_tile, of_group
 
 
-def slice_m_tiles(a: Tensor, b: Tensor, out: Tensor) -> Tiles:
-    """The tiles that `launch_slice_m` takes, where `out` is its first output."""
+class Terms(NamedTuple):
+    """What a `Product` adds to `a @ b`."""
+
+    bias: tl.tensor
+    low_a: Matrix | Stack | None = None
+    low_b: Matrix | Stack | None = None
+
+
+def terms_of(product: Product) -> tuple[Terms, int]:
+    """The arguments of `add_terms`: the terms, and the rank."""
+    if product.low_a is None or product.low_b is None:
+        return Terms(product.bias), 0
+    return Terms(product.bias, operand(product.low_a), operand(product.low_b)), product.low_a.shape[1]
+
+
+def slice_m_tiles(product: Product, out: Tensor) -> Tiles:
+    """The tiles that `launch_slice_m` takes."""
+    a, b = product.a, product.b
+    assert isinstance(b, Tensor)
     return choose_tiles(a, b.shape[2], a.stride(1) == 1 and is_regular(a, b, out))
 
 
@@ -26,81 +42,116 @@ def launch_slice_m(
     product: Product,
     table: Tensor,
     epilogue: Any,
-    outputs: tuple,
+    tensors: EpilogueTensors,
     *,
     activation: Activation | None = None,
     paired: bool = False,
 ) -> None:
-    """Multiply, and hand each tile to `epilogue`, one of `epilogues`, with `outputs`.
+    """Multiply, and hand each tile to `epilogue`, one of `epilogues`, with `tensors`.
 
     Args:
         paired: a tile's left half comes from the left half of `b`'s columns, and its right from the right.
     """
-    a, b, tokens, bias, low_a, low_b = product
+    a, b, (terms, rank) = product.a, product.b, terms_of(product)
     assert isinstance(b, Tensor)
-    low_rank = () if low_a is None or low_b is None else (view(low_a), view(low_b), low_a.shape[1])
-    (groups, depth, width), tiles = b.shape, slice_m_tiles(a, b, outputs[0])
-    programs = most_row_tiles(table) * cdiv(width, tiles.columns)
-    arguments = view(a), view(b), low_rank, bias, tokens, table, outputs, groups, depth, width // (1 + paired)
-    constants = epilogue, activation, paired, tiles.columns, tiles.depth, tiles.precision
-    launch(_slice_m_kernel, a.device, programs, arguments, constants, num_warps=8, num_stages=tiles.stages)
+    if product.rows == 0:
+        return
+    (groups, K, N), tiles = b.shape, slice_m_tiles(product, tensors.out)
+    sizes = groups, hinted(K), hinted(N // 2 if paired else N)
+    launch(
+        _slice_m_kernel,
+        a.device,
+        most_row_tiles(table) * cdiv(N, tiles.block_n),
+        (operand(a), operand(b), *terms, product.tokens, table, tensors, *sizes),
+        (rank, epilogue, activation, paired, tiles.block_n, tiles.block_k, tiles.precision),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
 
 
 @triton.jit(do_not_specialize=["groups"], do_not_specialize_on_alignment=["tokens"])
 def _slice_m_kernel(
-    a: tl.tuple,
-    b: tl.tuple,
-    low_rank: tl.tuple,
+    a: Matrix,
+    b: Stack,
     bias: tl.tensor,
+    low_a: Matrix,
+    low_b: Stack,
     tokens: tl.tensor,
     table: tl.tensor,
-    outputs: tl.tuple,
+    tensors: EpilogueTensors,
     groups: tl.tensor,
-    depth: tl.tensor,
-    width: tl.tensor,
+    K: tl.tensor,
+    N: tl.tensor,
+    RANK: tl.constexpr,
     EPILOGUE: tl.constexpr,
     ACT: tl.constexpr,
     PAIRED: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     if PAIRED:  # comes halved, so that the compiler knows what divides a half
-        width *= 2
-    column_tiles = (width + COLUMNS - 1) // COLUMNS
+        N *= 2
+    column_tiles = (N + BLOCK_N - 1) // BLOCK_N
     if tl.program_id(0) >= tl.load(table) * column_tiles:
         return
     group, first_row, end, n = slice_m_tile(table, tl.program_id(0), column_tiles)
-    rows, lane, ks = first_row + tl.arange(0, _ROWS), tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
-    if PAIRED:
-        columns = n * (COLUMNS // 2) + lane % (COLUMNS // 2)
-        inside = columns < width // 2
-        columns += lane // (COLUMNS // 2) * (width // 2)
-    else:
-        columns = n * COLUMNS + lane
-        inside = columns < width
+    rows, ks = first_row + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_K)
+    columns, inside = tile_columns(n, N, PAIRED, BLOCK_N)
     # The rows past the last group load nothing, and so come out as zeros.
     live, inside = (rows < end) & (group < groups), inside & (group < groups)
     sources = rows if tokens is None else tl.load(tokens + rows, live, 0)
 
     left, right = addresses(a, sources, ks), addresses(of_group(b, group), ks, columns)
-    total = tl.zeros([_ROWS, COLUMNS], tl.float32)
-    for step in range(tl.maximum((depth + DEPTH - 1) // DEPTH, 1)):  # a path round the loop serialises wgmma
-        k = step * DEPTH
-        deep = ks < depth - k
-        x = tl.load(left + tl.cast(k, tl.int64) * a[2], live[:, None] & deep[None, :], 0.0)
-        y = tl.load(right + tl.cast(k, tl.int64) * b[2], deep[:, None] & inside[None, :], 0.0)
-        total = multiply_add(x, y, total, PRECISION)
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for k_iter in range(tl.maximum((K + BLOCK_K - 1) // BLOCK_K, 1)):  # a path round it serialises wgmma
+        k = k_iter * BLOCK_K
+        deep = ks < K - k
+        x = tl.load(left + tl.cast(k, tl.int64) * a.column_stride, live[:, None] & deep[None, :], 0.0)
+        y = tl.load(right + tl.cast(k, tl.int64) * b.row_stride, deep[:, None] & inside[None, :], 0.0)
+        acc = multiply_add(x, y, acc, PRECISION)
 
-    if len(low_rank) > 0:
-        low_a, low_b, rank = low_rank
-        for step in tl.range(tl.maximum((rank + 15) // 16, 1), num_stages=1):
-            ranks = 16 * step + tl.arange(0, 16)
-            narrow_rows = load_tile(low_a, rows, ranks, live[:, None] & (ranks < rank)[None, :])
-            matrix = load_tile(
-                of_group(low_b, group), ranks, columns, (ranks < rank)[:, None] & inside[None, :]
+    terms = Terms(bias, low_a, low_b)  # not an argument: Triton 3.6 loses a stride of 1 in a nested tuple
+    acc = add_terms(acc, terms, group, Tile(rows, live, n, N), columns, inside, RANK, PRECISION)
+    EPILOGUE(acc, Tile(rows, rows < end, n, tl.cast(N, tl.int32)), tensors, ACT)
+
+
+@triton.jit
+def tile_columns(n: tl.tensor, N: tl.tensor, PAIRED: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
+    """The columns of `b` in the n-th column tile, and which of them exist."""
+    lane = tl.arange(0, BLOCK_N)
+    if PAIRED:
+        columns = n * (BLOCK_N // 2) + lane % (BLOCK_N // 2)
+        inside = columns < N // 2
+        columns += lane // (BLOCK_N // 2) * (N // 2)
+    else:
+        columns = n * BLOCK_N + lane
+        inside = columns < N
+    return columns, inside
+
+
+@triton.jit
+def add_terms(
+    acc: tl.tensor,
+    terms: Terms,
+    group: tl.tensor,
+    tile: Tile,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    RANK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """Add the low-rank term, and then the bias."""
+    if RANK > 0:
+        for first in tl.range(0, RANK, 16, num_stages=1):
+            ranks = first + tl.arange(0, 16)
+            x = load_tile(terms.low_a, tile.rows, ranks, tile.live[:, None] & (ranks < RANK)[None, :])
+            y = load_tile(
+                of_group(terms.low_b, group), ranks, columns, (ranks < RANK)[:, None] & inside[None, :]
             )
-            total = multiply_add(narrow_rows, matrix, total, PRECISION)
-    if bias is not None:
-        total += tl.load(bias + group.to(tl.int64) * width + columns, inside, 0.0).to(tl.float32)[None, :]
-    EPILOGUE(total, (rows, rows < end, n, tl.cast(width, tl.int32)), outputs, ACT)
+            acc = multiply_add(x, y, acc, PRECISION)
+    if terms.bias is not None:
+        acc += tl.load(terms.bias + group.to(tl.int64) * tile.N + columns, inside, 0.0).to(tl.float32)[
+            None, :
+        ]
+    return acc

@@ -1,46 +1,71 @@
 """The rule that gives the portable matmuls their tiles."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
+from torch import Tensor
 
-from moe_kernels.backends.triton.gemm.scheduler import TILE_ROWS
-from moe_kernels.backends.triton.launch import card, power_of_two
+from moe_kernels.backends.triton.gemm.scheduler import BLOCK_M
+from moe_kernels.backends.triton.launch import INTERPRETED, card, power_of_two
+from moe_kernels.backends.triton.views import Matrix, Stack
+
+NARROW = 64  # a result with no more columns, such as an adapter's, is bound by memory and not by arithmetic
+_ODD_EIGHTS = {n: n if INTERPRETED else tl.constexpr(n) for n in range(8, 256, 16)}
 
 
 class Tiles(NamedTuple):
-    """A `TILE_ROWS x columns` tile, `depth` deep in each of `stages` buffers, for 8 warps."""
+    """A `BLOCK_M x block_n` tile, `block_k` deep in each of `stages` buffers."""
 
-    columns: int
-    depth: int
+    block_n: int
+    block_k: int
     precision: str
     stages: int
+    warps: int = 8
 
 
-def choose_tiles(a: torch.Tensor, columns: int, regular: bool) -> Tiles:
-    """Tiles for a result `columns` wide.
+def choose_tiles(a: Tensor, N: int, regular: bool) -> Tiles:
+    """Tiles for a result `N` wide.
 
     Args:
         regular: the operands load in 16-byte pieces. Otherwise each element needs an address of its own,
             and only small tiles fit the registers.
     """
     limits, single = card(a.device), a.dtype == torch.float32
-    # Warp-group instructions keep a 128 x 256 sum in registers with room to spare; older ones do not.
-    widest, depth = (256, 64) if limits.capability // 10 == 9 else (128, 64)
+    if N <= NARROW and regular and not single:  # several programs to a multiprocessor keep the memory busy
+        return Tiles(max(power_of_two(N), 16), 64, "ieee", stages=3, warps=4)
+    # Warp-group instructions keep a 128 x 256 accumulator in registers with room to spare; older ones do not.
+    widest, block_k = (256, 64) if limits.capability // 10 == 9 else (128, 64)
     if single or not regular:
-        widest, depth = 64, 16 if single else 32
-    columns = min(max(power_of_two(columns), 32), widest)
-    stage_bytes = (TILE_ROWS + columns) * depth * a.element_size()
+        widest, block_k = 64, 16 if single else 32
+    block_n = min(max(power_of_two(N), 32), widest)
+    stage_bytes = (BLOCK_M.value + block_n) * block_k * a.element_size()
     precision = "tf32" if single and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
-    return Tiles(columns, depth, precision, min(limits.shared_memory // stage_bytes, 4))
+    return Tiles(block_n, block_k, precision, min(limits.shared_memory // stage_bytes, 4))
 
 
-def is_regular(*operands: torch.Tensor) -> bool:
-    """Triton can prove that these load in 16-byte pieces: all it knows is what 16 divides."""
+def hinted(n: int) -> Any:
+    """A size or a stride as an argument.
+
+    Of a number, Triton notes only whether 16 divides it. So those of ranks 8, 24 and so on go as constants.
+    """
+    return _ODD_EIGHTS.get(n, n)
+
+
+def operand(x: Tensor) -> Matrix | Stack:
+    """`view` with hinted strides."""
+    strides = [_ODD_EIGHTS.get(n, n) for n in x.stride()]
+    return Matrix(x, *strides) if len(strides) == 2 else Stack(x, *strides)
+
+
+def is_regular(*operands: Tensor) -> bool:
+    """With hinted sizes and strides, Triton can prove that these load in 16-byte pieces."""
     for x in operands:
-        strides = x.stride()
-        inner = -1 if strides[-1] == 1 else -2
-        aligned = x.shape[inner] % 16 == x.data_ptr() % 16 == 0 and sum(s % 16 != 0 for s in strides) <= 1
-        if strides[inner] != 1 or not aligned:
+        *outer, rows, columns = x.stride()
+        unit, pitch, width = (columns, rows, x.shape[-1]) if columns == 1 else (rows, columns, x.shape[-2])
+        if unit != 1 or x.data_ptr() % 16:
             return False
+        for n in (*outer, pitch, width):
+            if n % 16 and n not in _ODD_EIGHTS:
+                return False
     return True

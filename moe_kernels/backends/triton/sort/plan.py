@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_kernels.backends.protocol import Plan
-from moe_kernels.backends.triton.launch import INTERPRETED, Launcher, cdiv
+from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch
 from moe_kernels.backends.triton.sort.bitonic import WARPS
 from moe_kernels.backends.triton.sort.radix import MAX_BITS, MIN_BITS, count_tile, place_tile, scan_table
 
@@ -76,9 +76,6 @@ def plan_place_kernel(
     tl.store(group_ends + bins, ends, (bins < experts) & (tile == 0))
 
 
-_count, _place = Launcher(plan_count_kernel, num_warps=WARPS), Launcher(plan_place_kernel, num_warps=WARPS)
-
-
 def plan(expert_ids: Tensor, num_experts: int) -> Plan:
     """`Backend.plan` for up to `MAX_EXPERTS` experts."""
     slots, device = expert_ids.numel(), expert_ids.device
@@ -91,8 +88,8 @@ def plan(expert_ids: Tensor, num_experts: int) -> Plan:
         return result
     table = new(bins * tiles)
     arguments = expert_ids, slots, expert_ids.shape[1], *expert_ids.stride(), num_experts, table
-    variant = expert_ids.dtype, bins
-    _count(device, tiles, variant, *arguments, bins, _LOG_TILE)
+    constants = bins, _LOG_TILE
+    launch(plan_count_kernel, device, tiles, arguments, constants, num_warps=WARPS)
     scanned = scan_table(table, 0, 1, tiles, bins)
-    _place(device, tiles, variant, *arguments, scanned, *result, bins, _LOG_TILE)
+    launch(plan_place_kernel, device, tiles, (*arguments, scanned, *result), constants, num_warps=WARPS)
     return result

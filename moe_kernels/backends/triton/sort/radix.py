@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_kernels.backends.triton.launch import INTERPRETED, Launcher
+from moe_kernels.backends.triton.launch import INTERPRETED, launch
 from moe_kernels.backends.triton.sort.bitonic import sort_digits
 
 MIN_BITS, MAX_BITS = 5, 10  # of a digit
@@ -60,14 +60,15 @@ def scan_kernel(
         total += tl.sum(counts, 0)
 
 
-_scan = Launcher(scan_kernel, num_warps=8)
+def _scan(table: Tensor, programs: int, first_line: int, tiles: int, bins: int) -> None:
+    arguments = table, first_line, tiles, bins
+    launch(scan_kernel, table.device, programs, arguments, (_SCAN_TILES, _SCAN_BINS), num_warps=8)
 
 
 @cache
 def _compile_scan(device: torch.device) -> None:
     """Compile on the first call, so that a longer row does not stall a later one."""
-    table = torch.empty(0, dtype=torch.int32, device=device)
-    _scan(device, 1, None, table, 0, 0, 1 << MIN_BITS, _SCAN_TILES, _SCAN_BINS)
+    _scan(torch.empty(0, dtype=torch.int32, device=device), 1, 0, 0, 1 << MIN_BITS)
 
 
 def scan_table(table: Tensor, first_line: int, rows: int, tiles: int, bins: int, passes: int = 1) -> int:
@@ -79,8 +80,7 @@ def scan_table(table: Tensor, first_line: int, rows: int, tiles: int, bins: int,
     if tiles <= most_unscanned:
         _compile_scan(table.device)
         return 0
-    programs = rows * bins // _SCAN_BINS
-    _scan(table.device, programs, None, table, first_line, tiles, bins, _SCAN_TILES, _SCAN_BINS)
+    _scan(table, rows * bins // _SCAN_BINS, first_line, tiles, bins)
     return 1
 
 

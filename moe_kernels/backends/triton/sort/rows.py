@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_kernels.backends.triton.launch import INTERPRETED, Launcher, cdiv
+from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch
 from moe_kernels.backends.triton.sort.bitonic import WARPS, sort_digits
 from moe_kernels.backends.triton.sort.radix import (
     MAX_BITS,
@@ -148,11 +148,6 @@ def sort_place_kernel(
         tl.store(new_indices.to(narrow) + start + places, origins, live)
 
 
-_short, _count = Launcher(sort_short_kernel, num_warps=WARPS), Launcher(sort_count_kernel, num_warps=WARPS)
-_place = Launcher(sort_place_kernel, num_warps=WARPS, maxnreg=80)  # three programs to a multiprocessor
-_place_ahead = Launcher(sort_place_kernel, num_warps=WARPS, maxnreg=128)
-
-
 def _sort_long(keys: Tensor, rows: int, settings: tuple[int, ...], values: Tensor, indices: Tensor) -> None:
     """`settings` are the kernels' `length`, `key_bits`, `signed` and `descending`."""
     device, (length, key_bits) = keys.device, settings[:2]
@@ -160,18 +155,19 @@ def _sort_long(keys: Tensor, rows: int, settings: tuple[int, ...], values: Tenso
     passes, tiles = cdiv(key_bits, bits) or 1, cdiv(length, 1 << _LOG_TILE)
     programs = rows * tiles
     ahead = passes > 1 and programs <= _AHEAD_TILES  # each pass counts for the next
-    constants, variant = (ahead, bits, _LOG_TILE), (keys.dtype, ahead, bits)
+    constants = ahead, bits, _LOG_TILE
     table = keys.new_empty((passes if ahead else 1) * programs << bits, dtype=torch.int32)
     buffers = [(values, indices)]  # the passes write to these in turn, and the last one to the result
     if passes > 1:
         buffers.append((torch.empty_like(keys), indices.new_empty(cdiv(rows * length, 2))))
-    place = _place_ahead if ahead else _place
+    registers = 128 if ahead else 80  # 80 lets three programs share a multiprocessor
     for done in range(passes):
         arguments, target = (keys, *settings, done * bits, table), buffers[(passes - 1 - done) % 2]
         if done == 0 or not ahead:
-            _count(device, programs, variant, *arguments, *constants)
+            launch(sort_count_kernel, device, programs, arguments, constants, num_warps=WARPS)
         scanned = scan_table(table, done * programs if ahead else 0, rows, tiles, 1 << bits, passes)
-        place(device, programs, variant, *arguments, scanned, indices, *target, *constants)
+        arguments += (scanned, indices, *target)
+        launch(sort_place_kernel, device, programs, arguments, constants, num_warps=WARPS, maxnreg=registers)
         keys, indices = target
 
 
@@ -191,6 +187,6 @@ def sort(keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, 
         log_run = (length - 1).bit_length()
         log_tile = max(log_run, _LOG_SHORT_TILE)
         programs = cdiv(rows, 1 << log_tile - log_run)
-        variant = dtype, log_run
-        _short(keys.device, programs, variant, keys, *settings, rows, values, indices, log_run, log_tile)
+        arguments = keys, *settings, rows, values, indices
+        launch(sort_short_kernel, keys.device, programs, arguments, (log_run, log_tile), num_warps=WARPS)
     return values, indices
