@@ -20,6 +20,8 @@ def main(argv: Sequence[str]) -> None:
         f"PEFT on {name}": peft.get_peft_model(build(args, name), config).get_base_model()
         for name in IMPLEMENTATIONS
     }
+    models["lora.accelerate"] = peft.get_peft_model(build(args, "moe_kernels"), config).get_base_model()
+    lora.accelerate(models["lora.accelerate"])
     models["lora.attach"] = build(args, "moe_kernels")
     lora.attach(models["lora.attach"], RANK)
     trained = {sum(p.numel() for p in model.parameters() if p.requires_grad) for model in models.values()}
