@@ -37,9 +37,8 @@ def pack_experts(model: nn.Module, format: str) -> None:
         if not isinstance(local(weight), PackedWeight):
             part = local(weight.detach())
             transposed = getattr(experts, "is_transposed", False)
-            set_packed(
-                experts, name, like(weight, pack(part.mT, format).mT if transposed else pack(part, format))
-            )
+            weight = like(weight, pack(part.mT, format).mT if transposed else pack(part, format))
+        set_packed(experts, name, weight)
     if not all(isinstance(experts, GroupedExpertFFN) for _, experts, _ in places):
         from moe_kernels.modules.integrations.transformers.loading import adopt
 

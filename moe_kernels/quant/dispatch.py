@@ -31,7 +31,7 @@ def dispatch(cls: type["PackedWeight"], op: Any, args: tuple, kwargs: dict) -> A
         given = args[index] if index < len(args) else kwargs.get(argument.name)
         held = given if isinstance(given, (list, tuple)) else [given]
         if argument.alias_info is not None and any(isinstance(x, cls) for x in held):
-            raise TypeError(
+            raise RuntimeError(  # after a TypeError, Python would try `a = a + b` for `a += b`
                 f"{op} would {'change' if argument.alias_info.is_write else 'view'} a packed weight, which "
                 "is frozen and coarser than an update to it. Work on its dequantize(); for adapters, see "
                 "lora.merge and lora.export"

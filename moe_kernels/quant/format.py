@@ -72,4 +72,5 @@ def from_bytes(data: Tensor, values: Sequence[float], high_first: bool = False) 
 
 def look_up(data: Tensor, table: Sequence) -> Tensor:
     """`table[data]` in float32. It needs no 8-bit float type, which some devices lack."""
-    return torch.tensor(table, dtype=torch.float32, device=data.device)[data.int()]
+    entries = torch.tensor(table, dtype=torch.float32, device=data.device)
+    return entries.index_select(0, data.int().flatten()).unflatten(0, data.shape)

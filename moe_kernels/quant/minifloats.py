@@ -22,9 +22,8 @@ def to_e2m1(x: Tensor) -> Tensor:
     """The code of the nearest value. A tie goes to the even code."""
     size = x.abs()
     # The values are 0.5 apart up to 2, 1 apart up to 4, and then 2 apart.
-    steps = torch.where(size < 2, 2 * size, torch.where(size < 4, size, size / 2)).round()
-    codes = steps + 2 * (size >= 2) + 2 * (size >= 4)
-    return (codes.clamp(max=7) + 8 * x.signbit()).to(torch.uint8)
+    codes = (2 * size.clamp(max=2)).round() + size.clamp(2, 4).round() + (size.clamp(4, 6) / 2).round() - 4
+    return codes.to(torch.uint8) + 8 * x.signbit().to(torch.uint8)
 
 
 def to_e4m3(x: Tensor) -> Tensor:

@@ -75,7 +75,7 @@ class PackedWeight(Tensor):
     @data.setter
     def data(self, other: Tensor) -> None:
         if not isinstance(other, PackedWeight):
-            raise TypeError("a packed weight's data can be set only to another packed weight")
+            raise RuntimeError("a packed weight's data must be packed too; for adapters, see lora.merge")
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]  # the shape, dtype and device
         self.records, self.packing, self.transposed = other.records, other.packing, other.transposed
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import operator
 import pickle
 
 import pytest
@@ -93,10 +94,14 @@ def test_it_stays_packed_through_moves_casts_and_cuts(mode):
 
 def test_a_write_raises_and_other_arithmetic_decodes():
     packed = pack(torch.randn(2, 4, 32), "nf4")
-    for write in (lambda w: w.add_(1), lambda w: w.copy_(torch.ones(w.shape)), lambda w: w[0, 1].zero_()):
-        with pytest.raises(TypeError, match="packed weight"):
+    for write in (
+        lambda w: operator.iadd(w, 1),
+        lambda w: w.copy_(torch.ones(w.shape)),
+        lambda w: w[0, 1].zero_(),
+    ):
+        with pytest.raises(RuntimeError, match="packed weight"):
             write(packed)
-    with pytest.raises(TypeError, match="packed weight"):
+    with pytest.raises(RuntimeError, match="packed weight"):
         packed.data = torch.ones(packed.shape)
     assert torch.equal(packed * 2, packed.dequantize() * 2)
     with pytest.raises(ValueError, match="cannot be trained"):

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import WeightConverter
 from transformers.quantizers import AutoHfQuantizer, HfQuantizer, register_quantizer
 
+from moe_kernels.modules import lora
 from moe_kernels.modules.integrations.transformers.checkpoint import Checkpoint, Stored
 from moe_kernels.modules.integrations.transformers.experts import NAME, register
 from moe_kernels.modules.integrations.transformers.schemes import schemes_of
@@ -85,7 +86,17 @@ def _load(path: str | os.PathLike, format: str | None, mesh: Any, packed: bool, 
             f"{checkpoint.path} lacks {len(missing)} of the model's weights, such as {missing[0]}"
         )
     model.name_or_path = model.config.name_or_path = checkpoint.path
+    if checkpoint.find("adapter_config.json"):  # as `from_pretrained` does, which was given no path
+        _load_adapter(model, checkpoint)
     return (model, report) if wants_report else model
+
+
+def _load_adapter(model: Any, checkpoint: Checkpoint) -> None:
+    """Apply the PEFT adapter that lies beside the weights, as after `lora.attach` and `save_pretrained`."""
+    conversions = model._weight_conversions
+    model.load_adapter(checkpoint.path, adapter_kwargs=checkpoint.hub)
+    model._weight_conversions = conversions
+    lora.accelerate(model)
 
 
 def adopt(model: nn.Module) -> None:
@@ -122,7 +133,8 @@ def _configure(
     checkpoint: Checkpoint, kwargs: dict[str, Any]
 ) -> tuple[Any, Any, dict | None, dict[str, Any]]:
     """The model's class, its config without quantisation, that quantisation, and the arguments left over."""
-    if (stored := checkpoint.read_json("config.json")) is None:
+    stored = transformers.PreTrainedConfig.get_config_dict(checkpoint.path, **checkpoint.hub)[0]
+    if not stored:
         raise FileNotFoundError(f"{checkpoint.path} has no config.json")
     settings = _pop_quantization(stored)
     if settings is None and (modelopt := checkpoint.read_json("hf_quant_config.json")):

@@ -39,12 +39,10 @@ class Stack:
 
     def check(self) -> None:
         """Raise unless the sources are all there, and in one format."""
-        patterns = len(self.converter.source_patterns) if self.converter else 1
-        wanted = [self.shape[0] if self.by_expert else 1] * patterns
-        if (found := [len(stored) for stored in self.sources.values()]) != wanted:
-            raise ValueError(
-                f"{self.name} is made of {sum(wanted)} stored weights, and {sum(found)} were found"
-            )
+        found = sum(map(len, self.sources.values()))
+        wanted = self.shape[0] * len(self.converter.source_patterns) if self.by_expert else max(found, 1)
+        if found != wanted:
+            raise ValueError(f"{self.name} is made of {wanted} stored weights, and {found} were found")
         if self.converter and len(self.converter.target_patterns) > 1:
             raise ValueError(f"{self.name} is stored together with other weights, which is not supported")
         if len(formats := {s.format or "dense" for stored in self.sources.values() for s in stored}) > 1:
