@@ -1,6 +1,7 @@
 """Portable Triton: Ampere and newer, and Triton's interpreter on a CPU."""
 
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from moe_kernels.backends.triton import cat, rows
 from moe_kernels.backends.triton.gemm import matmuls as portable_matmuls
 from moe_kernels.backends.triton.gemm.scheduler import make_table
 from moe_kernels.backends.triton.launch import INTERPRETED, card
+from moe_kernels.backends.triton.quant.matmuls import PackedMatmuls
 from moe_kernels.backends.triton.routing.top_k import top_k
 from moe_kernels.backends.triton.sort.plan import MAX_EXPERTS, plan
 from moe_kernels.backends.triton.sort.rows import sort as sort_rows
@@ -57,7 +59,7 @@ class TritonBackend:
 
     def slice_m(self, product: Product, groups: Groups, out_dtype: torch.dtype | None = None) -> Tensor:
         out = product.a.new_empty((product.rows, product.b.shape[2]), dtype=out_dtype)
-        self.matmuls.slice_m(_with_contiguous_bias(product), groups.table, out)
+        self._matmuls(product, groups).slice_m(_with_contiguous_bias(product), groups.table, out)
         return out
 
     def up(
@@ -66,7 +68,7 @@ class TritonBackend:
         count, width = product.rows, product.b.shape[2]
         pre = product.a.new_empty(count, width) if keep_pre else None
         act = product.a.new_empty(count, width // activation.parts)
-        self.matmuls.up(_with_contiguous_bias(product), groups.table, activation, act, pre)
+        self._matmuls(product, groups).up(_with_contiguous_bias(product), groups.table, activation, act, pre)
         return pre, act
 
     def d_act(
@@ -74,8 +76,12 @@ class TritonBackend:
     ) -> tuple[Tensor, Tensor, Tensor]:
         d_pre, weighted_act = pre.new_empty(pre.shape), pre.new_empty(product.rows, product.b.shape[2])
         tensors = weighted_act, d_pre, pre.contiguous(), row_weights.contiguous()
-        partial_sums = self.matmuls.d_act(product, groups.table, activation, *tensors)
+        partial_sums = self._matmuls(product, groups).d_act(product, groups.table, activation, *tensors)
         return d_pre, weighted_act, partial_sums[:, 0] if partial_sums.shape[1] == 1 else partial_sums.sum(1)
+
+    def _matmuls(self, product: Product, groups: Groups) -> Any:
+        b = product.b
+        return self.matmuls if isinstance(b, Tensor) else PackedMatmuls(self.matmuls, b, groups.zero_rest)
 
     def slice_k(
         self, a: Tensor, b: Tensor, groups: Groups, to: Destination, tokens: Tensor | None = None
