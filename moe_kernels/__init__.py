@@ -2,6 +2,7 @@
 
 from moe_kernels import _startup, migrations  # noqa: F401
 from moe_kernels.backends import use_backend
+from moe_kernels.backends.multiprocessors import spare_multiprocessors
 from moe_kernels.experts import expert_ffn, expert_ffn_sorted
 from moe_kernels.experts.activations import ClampedSwiGLU
 from moe_kernels.ops import flops  # noqa: F401  (registers the formulas)
@@ -21,6 +22,7 @@ __all__ = [
     "pack",
     "permute",
     "radix_sort",
+    "spare_multiprocessors",
     "strided_cat",
     "unpermute",
     "use_backend",

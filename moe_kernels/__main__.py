@@ -1,6 +1,8 @@
 """`python -m moe_kernels`: the versions, the back end that each device gets and why, and a self-check."""
 
+import os
 import platform
+import shutil
 import sys
 from importlib.metadata import PackageNotFoundError, version
 
@@ -24,6 +26,12 @@ def _installed(distribution: str) -> str:
         return version(distribution)
     except PackageNotFoundError:
         return "not installed"
+
+
+def _compiler() -> str:
+    """The one that Triton would choose."""
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    return next(filter(None, map(shutil.which, names)), "none found; install gcc or clang, or set CC")
 
 
 def _devices() -> dict[torch.device, str]:
@@ -57,6 +65,7 @@ def main() -> int:
     print(f"python: {platform.python_version()}")
     for distribution in ("moe-training-kernels", "torch", "triton", "torch-npu"):
         print(f"{distribution}: {_installed(distribution)}")
+    print(f"C compiler, which Triton needs on a GPU: {_compiler()}")
     failed = False
     for device, name in _devices().items():
         backend, obstacle = default_backend(device, torch.bfloat16)

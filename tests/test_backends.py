@@ -89,6 +89,13 @@ def test_the_self_check_passes(capsys):
     assert "reference back end" in report and "self-check passed" in report
 
 
+def test_the_self_check_names_a_missing_compiler(monkeypatch, capsys):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(self_check, "_devices", dict)
+    self_check.main()
+    assert "C compiler, which Triton needs on a GPU: none found" in capsys.readouterr().out
+
+
 def test_the_self_check_can_fail(monkeypatch, capsys):
     def spoiled(x, *rest):
         return expert_ffn(x, *rest) * (1 if x.dtype == torch.float64 else torch.nan)
