@@ -6,6 +6,7 @@ python -m benchmarks.expert_parallel
 import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from benchmarks.options import require_positive
 from benchmarks.shapes import SHAPES, Shape
 from benchmarks.timing import Run, best_device, sustained
+from moe_kernels import spare_multiprocessors
 from moe_kernels.modules import GroupedExpertFFN, expert_parallel
 from moe_kernels.modules.parallel.route import owners, without_repeats
 from moe_kernels.modules.routing.selection import limit_to_groups
@@ -135,16 +137,16 @@ def simulated(model: Model, options: argparse.Namespace) -> None:
         serial = milliseconds(step(model, mesh), options.seconds)
         links.blocking = False
         print(f"simulated, {NODE} ranks, nothing overlapped: {serial:.2f} ms, of which links {delay:.2f} ms")
-        for chunks in options.chunks:
-            runs = {
-                "eager": step(model, mesh, chunks=chunks),
-                "rows_per_peer, CUDA graph": captured(step(model, mesh, chunks=chunks, rows_per_peer=bound)),
-            }
-            for name, run in runs.items():
-                time = milliseconds(run, options.seconds)
-                print(
-                    f"simulated, chunks={chunks}, {name}: {time:.2f} ms, {(serial - time) / delay:.0%} hidden"
-                )
+        for chunks, spare in product(options.chunks, options.spare):
+            with spare_multiprocessors(spare):
+                graph = captured(step(model, mesh, chunks=chunks, rows_per_peer=bound))
+                for name, run in {"eager": step(model, mesh, chunks=chunks), "CUDA graph": graph}.items():
+                    time = milliseconds(run, options.seconds)
+                    hidden = (serial - time) / delay
+                    print(
+                        f"{chunks} chunks, {spare} spare, {name}: {time:.2f} ms, {hidden:.0%} hidden",
+                        flush=True,
+                    )
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -154,6 +156,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("--node-gbs", type=float, default=360, help="GB/s that a device sends within its node")
     add("--network-gbs", type=float, default=40, help="GB/s that it sends to other nodes")
     add("--chunks", type=int, nargs="+", default=[1, 2, 4], help="of the simulated steps")
+    add("--spare", type=int, nargs="+", default=[0, 16], help="multiprocessors that the matmuls leave free")
     add("--held", type=int, default=16, help="multiprocessors that a simulated transfer holds")
     add("--seconds", type=float, default=0.5, help="for each timing")
     add("--shrink", type=int, default=1, help="divide tokens and widths by this")

@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from moe_kernels.modules.experts import GroupedExpertFFN
+from moe_kernels.modules.lora.sites import find_sites, use_our_step
 from moe_kernels.modules.parallel.clip import clip_grad_norm_
 from moe_kernels.modules.parallel.dispatcher import AllToAll
 from moe_kernels.modules.parallel.fsdp import prepare_for_fsdp
@@ -44,7 +45,8 @@ def expert_parallel(
     if mesh.ndim != 1:
         raise ValueError(f'mesh must have one axis, such as mesh["ep"], got shape {list(mesh.shape)}')
     check_sizes(chunks=chunks, rows_per_peer=1 if rows_per_peer is None else rows_per_peer)
-    found: dict[str, Any] = {name: module for name, module in model.named_modules() if _is_experts(module)}
+    names = {module: name for name, module in model.named_modules()}
+    found = {names[site.experts]: site.experts for site in find_sites(model)}
     if not found:
         raise ValueError(
             "model must hold a MoELayer, a GroupedExpertFFN or experts that use transformers' interface, "
@@ -62,16 +64,8 @@ def expert_parallel(
                 setattr(module, key, sharded[whole])
         experts.dispatcher = AllToAll(mesh, chunks, rows_per_peer)
         prepare_for_fsdp(experts, model.get_submodule(name.rpartition(".")[0]) if name else None)
-        if not isinstance(experts, GroupedExpertFFN):
-            from moe_kernels.modules.integrations.transformers import experts as hf  # an optional library
-
-            hf.register()
-            experts.config._experts_implementation = hf.NAME
+        use_our_step(experts)
     return model
-
-
-def _is_experts(module: nn.Module) -> bool:
-    return isinstance(module, GroupedExpertFFN) or {"has_gate", "is_transposed"} <= vars(module).keys()
 
 
 def _check_shardable(name: str, experts: Any, mesh: DeviceMesh) -> None:

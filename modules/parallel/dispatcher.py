@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 
 from moe_kernels.backends.protocol import sum_dtype
 from moe_kernels.experts.experts import Experts
@@ -43,7 +43,7 @@ class AllToAll:
     ) -> Tensor:
         count, ranks = experts.up.weight.shape[0], self.mesh.size()
         first = self.mesh.get_local_rank() * (count // ranks)
-        experts = experts._replace(up=self._own(experts.up, first), down=self._own(experts.down, first))
+        experts = experts._replace(up=self._own(experts.up), down=self._own(experts.down))
         dtype = experts.check(x, expert_ids, topk_weights)  # so a mistake is raised on the rank that made it
 
         # Ids count from 1, as a padding row is all zeros. As floats they are exact up to 2^24.
@@ -81,37 +81,27 @@ class AllToAll:
             experts = experts._replace(up=late.watch("up", experts.up), down=late.watch("down", experts.down))
         return experts, Exchange(cargo, route, group, late), route.slots
 
-    def _own(self, projection: Projection, first: int) -> Projection:
-        """This rank's experts, which start at `first`.
+    def _own(self, projection: Projection) -> Projection:
+        """This rank's experts.
 
         An expert sees every rank's loss, so it gets their sum where data parallelism takes the mean. The sink
         divides that.
         """
-        (weight, bias, adapter, _), ranks = projection, self.mesh.size()
+        weight, bias, adapter, _ = projection
         if not is_sharded(weight):
             raise TypeError("an expert weight is no longer a DTensor: load whole weights before sharding")
-        weight = local(weight)
         if adapter is not None:
-            adapter = LowRank(*(_own_factor(factor, first, len(weight), ranks) for factor in adapter))
-        return Projection(
-            weight, None if bias is None else local(bias), adapter, GradientSink(factor=1 / ranks)
-        )
+            adapter = LowRank(self._own_factor(adapter.a), self._own_factor(adapter.b))
+        sink = GradientSink(factor=1 / self.mesh.size())
+        return Projection(local(weight), None if bias is None else local(bias), adapter, sink)
 
-
-def _own_factor(factor: Tensor, first: int, count: int, ranks: int) -> Tensor:
-    """PEFT's adapters are whole on every rank. As for any dense parameter, FSDP takes their mean."""
-    return local(factor) if is_sharded(factor) else _ScaleGradient.apply(factor[first : first + count], ranks)
-
-
-class _ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, factor: int) -> Tensor:
-        ctx.factor = factor
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple:  # type: ignore[override]
-        return grad * ctx.factor, None
+    def _own_factor(self, factor: Tensor) -> Tensor:
+        """PEFT's adapters are whole on every rank. Backward gathers their gradients, so they stay equal."""
+        if not is_sharded(factor):
+            factor = DTensor.from_local(factor, self.mesh, run_check=False).redistribute(
+                placements=[Shard(0)]
+            )
+        return local(factor)
 
 
 def _trains(experts: Experts) -> bool:

@@ -6,9 +6,7 @@ from tests.parallel.ranks import Ranks
 
 @pytest.fixture(scope="package")
 def ranks():
-    with Ranks(
-        "tests.parallel.test_mixes", "transformers.models.qwen3_moe.modeling_qwen3_moe", "peft"
-    ) as launcher:
+    with Ranks("tests.parallel.test_mixes", "transformers.models.qwen3_moe.modeling_qwen3_moe") as launcher:
         yield launcher
 
 

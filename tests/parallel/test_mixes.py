@@ -15,6 +15,8 @@ from tests.hf_models import VOCABULARY, causal_lm, experts_of, tiny_config, tran
 from tests.oracle import assert_close
 from tests.parallel.test_training import meshes, whole
 
+peft = pytest.importorskip("peft")
+
 SEQUENCES = {
     2: [3, 1],
     4: [1, 2, 0, 1],
@@ -27,7 +29,7 @@ class Mix:
     family: str = "qwen3_moe"
     sharded_load: bool = False
     packed: str | None = None
-    adapters: str | None = None  # "before" or "after" sharding, or "peft"
+    adapters: str | None = None  # ours "before" or "after" sharding, "peft before" or "peft after"
     fp8: bool = False
     options: dict = field(default_factory=dict)
 
@@ -35,6 +37,13 @@ class Mix:
 MIXES = {
     "a sharded load": Mix(sharded_load=True, options={"chunks": 2}),
     "transposed weights with biases, adapters first": Mix("gpt_oss", adapters="before"),
+    "a packed load, then adapters": Mix(
+        sharded_load=True, packed="nf4", adapters="after", options={"chunks": 2}
+    ),
+    "PEFT over packed experts": Mix(
+        packed="int4", adapters="peft before", options={"rows_per_peer": 3 * LENGTH}
+    ),
+    "PEFT after a sharded load": Mix(sharded_load=True, adapters="peft after"),
 }
 
 
@@ -46,6 +55,12 @@ def folders(tmp_path_factory):
         torch.manual_seed(0)
         causal_lm(family).save_pretrained(root / family)
     return root
+
+
+def with_peft(model):
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=["gate_up_proj", "down_proj"])
+    lora.accelerate(model := peft.get_peft_model(model, config))
+    return model
 
 
 def build(mix, folders, degree=None):
@@ -68,16 +83,14 @@ def build(mix, folders, degree=None):
     layers = model.model.layers
     if mix.adapters == "before":
         lora.attach(model, 4)
+    if mix.adapters == "peft before":
+        model = with_peft(model)
     if degree:
         expert_parallel(model, grid["ep"], **mix.options)
     if mix.adapters == "after":
         lora.attach(model, 4)
-    if mix.adapters == "peft":
-        peft = pytest.importorskip("peft")
-        config = peft.LoraConfig(
-            r=4, target_modules=["q_proj"], target_parameters=["gate_up_proj", "down_proj"]
-        )
-        lora.accelerate(model := peft.get_peft_model(model, config))
+    if mix.adapters == "peft after":
+        model = with_peft(model)
     if degree:
         for layer, experts in zip(layers, experts_of(model), strict=True):
             if grid["dp"].size() > 1:
