@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from moe_kernels import ClampedSwiGLU
 from moe_kernels.experts import Experts, Projection
 from moe_kernels.experts.activations import activate, resolve_activation
+from moe_kernels.experts.fp8 import check_precision
 from moe_kernels.modules.settings import check_sizes
 from moe_kernels.modules.shards import draw_uniform_
 
@@ -42,11 +43,12 @@ class GroupedExpertFFN(nn.Module):
         down_proj: `[E, H, I]`.
         gate_up_proj_bias: `[E, 2I]` or `[E, I]`; None without `bias`.
         down_proj_bias: `[E, H]`; None without `bias`.
-        activation, low_memory: as in `expert_ffn`.
+        activation, low_memory, precision: as in `expert_ffn`.
         dispatcher: set by `expert_parallel`; None while all experts are here.
     """
 
     dispatcher: Any = None
+    precision: str | None = None
 
     def __init__(
         self,
@@ -57,13 +59,15 @@ class GroupedExpertFFN(nn.Module):
         activation: str | ClampedSwiGLU = "swiglu",
         bias: bool = False,
         low_memory: bool = False,
+        precision: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         check_sizes(hidden_size=hidden_size, ffn_size=ffn_size, num_experts=num_experts)
         self.hidden_size, self.ffn_size, self.num_experts = hidden_size, ffn_size, num_experts
-        self.activation, self.low_memory = activation, low_memory
+        check_precision(precision)
+        self.activation, self.low_memory, self.precision = activation, low_memory, precision
 
         def per_expert(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
@@ -97,6 +101,7 @@ class GroupedExpertFFN(nn.Module):
             read_projection(self, down, down_bias, "lora_down"),
             resolve_activation(self.activation),
             low_memory=self.low_memory,
+            precision=self.precision,
         )
 
     def forward(
@@ -117,6 +122,7 @@ class GroupedExpertFFN(nn.Module):
         return (
             f"{self.hidden_size}, {self.ffn_size}, num_experts={self.num_experts}, "
             f"activation={self.activation!r}, bias={self.down_proj_bias is not None}"
+            + ("" if self.precision is None else f", precision={self.precision!r}")
         )
 
 

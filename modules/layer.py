@@ -21,7 +21,7 @@ class MoELayer(nn.Module):
     """A mixture of experts that stands wherever an MLP stood.
 
     Args:
-        activation, low_memory: as in `expert_ffn`.
+        activation, low_memory, precision: as in `expert_ffn`.
         bias: give the experts' projections biases.
         shared_ffn_size: the width of an expert that every token goes through. Several shared experts are
             the same as one of their summed width.
@@ -42,6 +42,7 @@ class MoELayer(nn.Module):
         shared_gate: bool = False,
         router: nn.Module | None = None,
         low_memory: bool = False,
+        precision: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -58,7 +59,9 @@ class MoELayer(nn.Module):
         self.hidden_size, self.num_experts, self.top_k = hidden_size, num_experts, top_k
         common: dict = {"activation": activation, "bias": bias, "device": device, "dtype": dtype}
         self.router = router
-        self.experts = GroupedExpertFFN(hidden_size, ffn_size, num_experts, low_memory=low_memory, **common)
+        self.experts = GroupedExpertFFN(
+            hidden_size, ffn_size, num_experts, low_memory=low_memory, precision=precision, **common
+        )
         self.shared = None
         if shared_ffn_size:
             self.shared = SharedExpert(hidden_size, shared_ffn_size, gate=shared_gate, **common)

@@ -9,7 +9,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from moe_kernels.backends.activation import Activation
+from moe_kernels.backends.activation import IDENTITY, Activation
+from moe_kernels.quant.e4m3 import Scaled
 from moe_kernels.quant.encoded import Encoded
 
 Operand = Tensor | Encoded  # a matmul's input: plain numbers, or a format's with their scales
@@ -50,6 +51,30 @@ class Product(NamedTuple):
         return (self.a if self.tokens is None else self.tokens).shape[0]
 
 
+class ScaledProduct(NamedTuple):
+    """`Product` with its two large operands in FP8, both contiguous along the sum."""
+
+    a: Scaled  # [R, K], or [T, K] with `tokens`
+    b: Scaled  # [G, N, K]
+    tokens: Tensor | None = None
+    bias: Tensor | None = None
+    low_a: Tensor | None = None
+    low_b: Tensor | None = None
+
+    @property
+    def rows(self) -> int:
+        """R."""
+        return (self.a.data if self.tokens is None else self.tokens).shape[0]
+
+
+class Partners(NamedTuple):
+    """The scales `[T, 1]` of what d act's results will meet in the weights' gradients; see `quant.e4m3`."""
+
+    x: Tensor | None  # for the gradient of `pre`, which without them stays in `pre`'s dtype
+    d_out: Tensor  # for the weighted activation
+    tokens: Tensor | None  # [R], unless T = R
+
+
 class Destination(NamedTuple):
     """Where slice-K's products go: `out[g] = factor * product`, or `+=` where `add[g]` is set."""
 
@@ -68,8 +93,41 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+class Fp8Kernels(Protocol):
+    """The kernels of FP8 training. A scale needs its whole row, so the activation belongs to the casts."""
+
+    def encode(
+        self,
+        x: Tensor,
+        activation: Activation = IDENTITY,
+        partner: Tensor | None = None,
+        tokens: Tensor | None = None,
+    ) -> Scaled:
+        """`e4m3.encode(activation(x), partner[tokens])` for rows `[R, K]`, or a stack `[G, N, K]` alone."""
+
+    def decode(self, x: Scaled, dtype: torch.dtype) -> Tensor:
+        """The numbers that rows `[R, K]` stand for."""
+
+    def d_act(
+        self, d: Tensor, pre: Tensor, row_weights: Tensor, activation: Activation, partners: Partners
+    ) -> tuple[Scaled | Tensor, Scaled, Tensor]:
+        """`Backend.d_act` from its finished product `d`."""
+
+    def slice_m(self, product: ScaledProduct, groups: Groups, dtype: torch.dtype) -> Tensor:
+        """As in `Backend`."""
+
+    def slice_k(
+        self, a: Scaled, b: Scaled, groups: Groups, to: Destination, tokens: Tensor | None = None
+    ) -> None:
+        """As in `Backend`. `b` is rounded again unless `a`'s scales were its partner, or the reverse."""
+
+
 class Backend(Protocol):
     """The kernels. Every result is a new contiguous tensor unless a place for it is given."""
+
+    @property
+    def fp8(self) -> Fp8Kernels:
+        """Only for a back end that was chosen for the dtype `e4m3.DTYPE`."""
 
     def sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
         """Sort each row of `keys [R, N]` stably: the values, and their int64 indices."""

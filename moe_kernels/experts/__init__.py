@@ -22,6 +22,7 @@ def expert_ffn(
     interleaved: bool = False,
     low_memory: bool = False,
     max_rows: int | None = None,
+    precision: str | None = None,
 ) -> Tensor:
     """Run each token through its experts' feed-forward networks, and sum the results by weight.
 
@@ -38,12 +39,13 @@ def expert_ffn(
         low_memory: work through the rows in slices, and recompute in backward what is otherwise kept.
         max_rows: a bound on the slots that have an expert, if most have none. Buffers get that many rows in
             place of T * K, and any slots past it in expert order count as "no expert".
+        precision: "fp8" runs all six matmuls in E4M3. Results and gradients keep their dtypes.
 
     Returns:
         A tensor like `x`.
     """
     projections = Projection(gate_up, gate_up_bias), Projection(down, down_bias)
-    experts = Experts(*projections, resolve_activation(activation, interleaved), low_memory=low_memory)
+    experts = Experts(*projections, resolve_activation(activation, interleaved), None, low_memory, precision)
     return experts.routed(x, expert_ids, weights, max_rows)
 
 
@@ -60,6 +62,7 @@ def expert_ffn_sorted(
     interleaved: bool = False,
     low_memory: bool = False,
     max_rows: int | None = None,
+    precision: str | None = None,
 ) -> Tensor:
     """`expert_ffn` on rows that are in expert order already. The arguments not listed here are the same.
 
@@ -72,5 +75,5 @@ def expert_ffn_sorted(
         `[R, H]`, with zeros past the last group, and past `max_rows`.
     """
     projections = Projection(gate_up, gate_up_bias), Projection(down, down_bias)
-    experts = Experts(*projections, resolve_activation(activation, interleaved), low_memory=low_memory)
+    experts = Experts(*projections, resolve_activation(activation, interleaved), None, low_memory, precision)
     return experts.sorted(rows, group_ends, weights, max_rows)

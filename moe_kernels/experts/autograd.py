@@ -12,10 +12,12 @@ from torch import Tensor
 
 from moe_kernels.backends.activation import Activation
 from moe_kernels.experts import sliced
+from moe_kernels.experts.fp8 import fake_cast, find_owners
 from moe_kernels.experts.step import Options, Sinks, Step, Tensors, new_gradient
 from moe_kernels.ops.checks import refuse_tangents
 from moe_kernels.ops.library import observed
 from moe_kernels.ops.permutation import as_matrix
+from moe_kernels.quant.e4m3 import Scaled
 
 
 def run(tensors: Tensors, options: Options, sinks: Sinks) -> Tensor:
@@ -52,14 +54,26 @@ def _save(ctx: Any, tensors: Tensors, options: Options, kept: Sequence[Tensor]) 
     ctx.save_for_backward(*tensors.values(), *kept)
 
 
+def _handed_on(names: Collection[str], options: Options) -> list[str]:
+    """What the "down" stage hands to the "up" stage, besides the gradient of `pre`."""
+    if not options.fp8 or "up.weight" not in names:
+        return []
+    return ["d_pre_scales"] if "x_data" in names else ["d_pre_scales", "x_data", "x_scales"]
+
+
 def _backward_stage(stage: str, grad: Tensor, step: Step) -> Tensors:
-    """The wanted gradients that this stage gives. "down" gives that of `pre` too."""
+    """The wanted gradients that this stage gives. "down" gives that of `pre` too, and what it hands on."""
+    tensors = step.tensors
     if stage == "sliced":
         sliced.backward(step, grad)
     elif stage == "up":
-        step.backward_up(grad)
+        scales = tensors.get("d_pre_scales")
+        step.backward_up(grad if scales is None else Scaled(grad, scales, tensors["up.weight"].shape[1]))
     else:
-        step.grads["pre"] = step.backward_down(grad)
+        handed, d_pre = _handed_on(tensors, step.options), step.backward_down(grad)
+        if isinstance(d_pre, Scaled):
+            d_pre, tensors["d_pre_scales"], _ = d_pre
+        step.grads |= {"pre": d_pre} | {name: tensors[name] for name in handed}
     return step.grads
 
 
@@ -82,9 +96,11 @@ def _gradients(ctx: Any, d_out: Tensor, needs: Sequence[bool], stage: Callable[.
     else:
         of_up = [name for name in wanted if name == "x" or name.startswith("up.")]
         if "down.weight" in tensors:
+            handed = _handed_on(tensors, ctx.options)
             grads = stage("down", grad, tensors, [name for name in wanted if name not in of_up])
             grad = grads.pop("pre")
             tensors.pop("pre", None)
+            tensors |= {name: grads.pop(name) for name in handed}
         if of_up:
             grads |= stage("up", grad, tensors, of_up) if "up.weight" in tensors else {"x": grad}
     return [grads.get(name) for name in names]
@@ -94,7 +110,8 @@ class _Untraced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Tensors, Options, Sinks], *_: Tensor) -> Tensor:
         tensors, options, ctx.sinks = call
-        step = Step(tensors, options)
+        ctx.owners = find_owners(tensors, traced=False) if options.fp8 else None
+        step = Step(dict(tensors), options, owners=ctx.owners)  # what the step adds is not saved
         out, *kept = _forward(step)
         _save(ctx, tensors, options, kept)
         ctx.groups = step.groups
@@ -103,7 +120,8 @@ class _Untraced(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple:  # type: ignore[override]
         def stage(name: str, grad: Tensor, tensors: Tensors, wanted: list[str]) -> Tensors:
-            return _backward_stage(name, grad, Step(tensors, ctx.options, wanted, ctx.sinks, ctx.groups))
+            step = Step(tensors, ctx.options, wanted, ctx.sinks, ctx.groups, ctx.owners)
+            return _backward_stage(name, grad, step)
 
         if observed(d_out):  # such as a collective's result, which has no memory of its own
             d_out = d_out.clone()
@@ -128,13 +146,18 @@ def unflatten(values: Sequence[Any], names: str, *flat: Any) -> tuple[dict[str, 
     )
 
 
+def _op_step(arguments: tuple, wanted: Collection[str] = ()) -> Step:
+    tensors, options = unflatten(*arguments)
+    return Step(tensors, options, wanted, owners=find_owners(tensors, traced=True) if options.fp8 else None)
+
+
 @torch.library.custom_op(
     "moe_kernels::expert_ffn",
     mutates_args=(),
     schema=f"(Tensor[] tensors, str names, {_OPTIONS}) -> Tensor[]",
 )
 def forward_op(*arguments: Any) -> list[Tensor]:
-    return _forward(Step(*unflatten(*arguments)))
+    return _forward(_op_step(arguments))
 
 
 @forward_op.register_fake
@@ -155,8 +178,8 @@ def _(*arguments: Any) -> list[Tensor]:
     return [out, *(rows(sources[name]) for name in kept_names(tensors, options))]
 
 
-def _results(stage: str, wanted: str) -> list[str]:
-    return wanted.split() + (["pre"] if stage == "down" else [])
+def _results(stage: str, wanted: str, names: Collection[str], options: Options) -> list[str]:
+    return wanted.split() + (["pre", *_handed_on(names, options)] if stage == "down" else [])
 
 
 @torch.library.custom_op(
@@ -166,17 +189,23 @@ def _results(stage: str, wanted: str) -> list[str]:
 )
 def backward_op(stage: str, grad: Tensor, wanted: str, *arguments: Any) -> list[Tensor]:
     """One op a stage, so that the pre-activations can be freed between the two."""
-    grads = _backward_stage(stage, grad, Step(*unflatten(*arguments), wanted.split()))
-    return [grads[name] for name in _results(stage, wanted)]
+    step = _op_step(arguments, wanted.split())
+    names = _results(stage, wanted, step.tensors, step.options)
+    grads = _backward_stage(stage, grad, step)
+    return [grads[name] for name in names]
 
 
 @backward_op.register_fake
 def _(stage: str, grad: Tensor, wanted: str, *arguments: Any) -> list[Tensor]:
-    tensors = unflatten(*arguments)[0]
+    tensors, options = unflatten(*arguments)
+    names = _results(stage, wanted, tensors, options)
     tensors.setdefault("pre", tensors["x"])
+    if "d_pre_scales" in names:
+        tensors["pre"], tensors["d_pre_scales"] = fake_cast(tensors["pre"])
+        tensors["x_data"], tensors["x_scales"] = fake_cast(as_matrix(tensors["x"]))
     return [
         new_gradient(tensors[name]) if "." in name else tensors[name].new_empty(tensors[name].shape)
-        for name in _results(stage, wanted)
+        for name in names
     ]
 
 
@@ -192,7 +221,7 @@ def _backward_of_op(ctx: Any, grads: list[Tensor | None]) -> tuple:
         found = backward_op(
             name, grad, words, list(tensors.values()), " ".join(tensors), *flatten(ctx.options)
         )
-        return dict(zip(_results(name, words), found, strict=True))
+        return dict(zip(_results(name, words, tensors, ctx.options), found, strict=True))
 
     needs, *others = ctx.needs_input_grad
     found = [None] * len(needs) if grads[0] is None else _gradients(ctx, grads[0], needs, stage)

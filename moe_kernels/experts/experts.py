@@ -11,6 +11,7 @@ from moe_kernels.backends import get_backend, requested_backend
 from moe_kernels.backends.activation import IDENTITY, Activation
 from moe_kernels.backends.protocol import Plan, shorten
 from moe_kernels.experts.autograd import run
+from moe_kernels.experts.fp8 import cast_tokens, cast_tokens_op, check_precision
 from moe_kernels.experts.projection import Projection
 from moe_kernels.experts.step import Options, Tensors
 from moe_kernels.ops.checks import (
@@ -37,6 +38,7 @@ class Experts(NamedTuple):
         activation: an `Activation` is fused into the matmuls. Any other function of rows runs between them.
         post_norm: maps the results `[R, H]` and each one's expert `[R]` to what is summed in their place.
         low_memory: as in `expert_ffn`; it needs a fused activation.
+        precision: as in `expert_ffn`.
     """
 
     up: Projection
@@ -44,6 +46,7 @@ class Experts(NamedTuple):
     activation: Activation | Callable[[Tensor], Tensor]
     post_norm: Callable[[Tensor, Tensor], Tensor] | None = None
     low_memory: bool = False
+    precision: str | None = None
 
     def check(self, x: Tensor, expert_ids: Tensor, topk_weights: Tensor) -> torch.dtype:
         """Check the arguments of `routed`, and return the dtype in which it computes."""
@@ -55,18 +58,32 @@ class Experts(NamedTuple):
         check_row_count("expert_ids", expert_ids.numel())
         return dtype
 
+    def cast_tokens(self, x: Tensor) -> tuple[Tensor, ...]:
+        """`x [T, H]` as the matmuls will read it: in FP8 its bytes and its scales, a row for each token."""
+        if self.precision is None:
+            return ()
+        x = x.detach().to(matmul_dtype(x=x))
+        return (cast_tokens_op if observed(x) else cast_tokens)(x, requested_backend())
+
     def routed(
-        self, x: Tensor, expert_ids: Tensor, topk_weights: Tensor, max_rows: int | None = None
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        topk_weights: Tensor,
+        max_rows: int | None = None,
+        cast: tuple[Tensor, ...] = (),
     ) -> Tensor:
-        """`expert_ffn`."""
+        """`expert_ffn`. Given the `cast` from `cast_tokens`, it reads nothing of `x` but shape and dtype."""
         dtype = self.check(x, expert_ids, topk_weights)
         x = x.to(dtype)
         if max_rows is not None:
             check_count("max_rows", max_rows, least=0)
         count, backend, ids = self.up.weight.shape[0], requested_backend(), as_matrix(expert_ids)
+        given = {"x_data": cast[0].contiguous(), "x_scales": cast[1].contiguous()} if cast else {}
         if self.post_norm is not None:
             rows, plan = permute(x, expert_ids, count)
-            rows = self._run({"x": rows, "group_ends": plan.group_ends})
+            given = {name: part.index_select(0, plan.tokens.clamp(min=0)) for name, part in given.items()}
+            rows = self._run({"x": rows, "group_ends": plan.group_ends, **given})
             owners = ids.flatten().index_select(0, plan.order).clamp(0, count - 1)
             return unpermute(self.post_norm(rows, owners), plan, topk_weights)
         if observed(ids, x):
@@ -77,7 +94,7 @@ class Experts(NamedTuple):
             plan = shorten(plan, max_rows)
         if x.dim() != 2 and not x.is_contiguous():  # copied once, if need be, and not in each pass
             x = as_matrix(x).view(x.shape)
-        return self._run({"x": x, "topk_weights": as_matrix(topk_weights), **plan._asdict()})
+        return self._run({"x": x, "topk_weights": as_matrix(topk_weights), **plan._asdict(), **given})
 
     def sorted(
         self, rows: Tensor, group_ends: Tensor, row_weights: Tensor | None = None, max_rows: int | None = None
@@ -116,18 +133,26 @@ class Experts(NamedTuple):
             )
         _check_terms("gate_up", up, width, "H")
         _check_terms("down", down, "H", "I")
-        return matmul_dtype(
+        dtype = matmul_dtype(
             **{name: x}, gate_up=up.weight, down=down.weight, gate_up_bias=up.bias, down_bias=down.bias
         )
+        check_precision(self.precision)
+        if self.precision is not None and dtype == torch.float64:
+            raise TypeError(
+                f"{name} must not have dtype float64 with precision='fp8', whose sums are float32"
+            )
+        return dtype
 
     def _run(self, tensors: Tensors) -> Tensor:
         """The whole step, or its two halves round an unfused gate."""
+        fp8 = self.precision is not None
         if isinstance(self.activation, Activation):
-            return _step(tensors, self.activation, self.low_memory, up=self.up, down=self.down)
+            return _step(tensors, self.activation, self.low_memory, fp8, up=self.up, down=self.down)
         x, unweighted = tensors["x"], {name: t for name, t in tensors.items() if name != "topk_weights"}
-        act = self.activation(_step(unweighted, IDENTITY, False, up=self.up))
+        act = self.activation(_step(unweighted, IDENTITY, False, fp8, up=self.up))
         check_shapes(down=(self.down.weight, "E H I"), activation=(act, "R I"))
-        out = _step(tensors | {"x": act.to(x.dtype)}, IDENTITY, False, down=self.down)
+        routing = {name: t for name, t in tensors.items() if name not in ("x_data", "x_scales")}
+        out = _step(routing | {"x": act.to(x.dtype)}, IDENTITY, False, fp8, down=self.down)
         return restore_shape(out, x.shape)
 
 
@@ -143,7 +168,7 @@ def _check_terms(name: str, projection: Projection, rows: str, columns: str) -> 
         check_shapes(**{name: (weight, f"E {rows} {columns}")}, **terms)
 
 
-def _spread(name: str, projection: Projection, dtype: torch.dtype) -> tuple[Tensors, str]:
+def _spread(name: str, projection: Projection, dtype: torch.dtype, fp8: bool) -> tuple[Tensors, str]:
     """The projection's tensors by name, for matmuls in `dtype`; and the format of the weight's parts."""
     weight, bias, adapter, _ = projection
     stack, format = operand(weight), ""
@@ -154,7 +179,7 @@ def _spread(name: str, projection: Projection, dtype: torch.dtype) -> tuple[Tens
         stand_in = stack.parts[0].new_empty((), dtype=dtype).expand(stack.shape)  # only its shape is read
         tensors = {f"{name}.weight": stand_in} | {f"{name}.part{i}": p for i, p in enumerate(stack.parts)}
         format = stack.format
-    elif weight.dtype != dtype:  # out of autograd's sight, so that the gradient comes in the weight's dtype
+    elif weight.dtype != dtype and not fp8:  # out of autograd's sight: the gradient has the weight's dtype
         tensors[f"{name}.part0"] = weight.detach().to(dtype)
     if bias is not None:
         tensors[f"{name}.bias"] = bias.to(dtype)
@@ -166,10 +191,12 @@ def _spread(name: str, projection: Projection, dtype: torch.dtype) -> tuple[Tens
     return tensors, format
 
 
-def _step(tensors: Tensors, activation: Activation, low_memory: bool, **projections: Projection) -> Tensor:
+def _step(
+    tensors: Tensors, activation: Activation, low_memory: bool, fp8: bool, **projections: Projection
+) -> Tensor:
     formats, factors, sinks = {"up": "", "down": ""}, {"up": 1.0, "down": 1.0}, {}
     for name, projection in projections.items():
-        spread, formats[name] = _spread(name, projection, tensors["x"].dtype)
+        spread, formats[name] = _spread(name, projection, tensors["x"].dtype, fp8)
         tensors = tensors | spread
         if (sink := projection.sink) is not None:
             factors[name] = float(sink.factor)
@@ -180,6 +207,7 @@ def _step(tensors: Tensors, activation: Activation, low_memory: bool, **projecti
         backend=requested_backend(),
         keep=(trains and not low_memory) or len(projections) == 1,  # a half keeps only an adapter's rows
         low_memory=low_memory,
+        fp8=fp8,
         up_format=formats["up"],
         down_format=formats["down"],
         up_factor=factors["up"],

@@ -28,13 +28,18 @@ def _slices(whole: Step, count: int, total: Tensor | None) -> Iterator[tuple[sli
     if whole.tokens is not None:
         shifted["inverse"] = whole.tensors["inverse"] - number[:, :, None] * size
     by_row = {"order", "tokens"} if whole.tokens is not None else {"x", "topk_weights"} & whole.tensors.keys()
+    if whole.tokens is None:
+        by_row |= {"x_data", "x_scales"} & whole.tensors.keys()
+    elif whole.options.fp8:
+        whole.scaled_x()  # once, for all slices
+    casts: dict = {}
     for i, start in enumerate(starts):
         rows = slice(start, start + size)
         tensors = whole.tensors | {"x": whole.x} | {name: table[i] for name, table in shifted.items()}
         tensors |= {name: tensors[name][rows] for name in by_row}
-        step = Step(tensors, whole.options, whole.wanted, whole.sinks)
+        step = Step(tensors, whole.options, whole.wanted, whole.sinks, owners=whole.owners)
         step.total = total if total is None or whole.tokens is not None else total[rows]
-        step.add, step.grads = add[i], whole.grads
+        step.add, step.grads, step.casts = add[i], whole.grads, casts
         yield rows, step
 
 
@@ -65,11 +70,13 @@ def backward(whole: Step, d_out: Tensor) -> None:
     """Fill `whole.grads`."""
     total = _new_total(whole) if "x" in whole.wanted else None
     row_weights, d_row_weights = whole.row_weights(), []
+    d_tokens = None if whole.tokens is None else whole.output_gradient(d_out)
     for rows, step in _slices(whole, BACKWARD_SLICES, total):
         step.recompute()
-        d_pre, d_weights = step.backward_rows(
-            d_out[rows] if step.tokens is None else d_out, row_weights[rows]
+        d_rows = (
+            step.output_gradient(d_out[rows]) if d_tokens is None else d_tokens._replace(tokens=step.tokens)
         )
+        d_pre, d_weights = step.backward_rows(d_rows, row_weights[rows])
         step.backward_up(d_pre)
         d_row_weights.append(d_weights)
         del d_pre

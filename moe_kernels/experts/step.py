@@ -7,6 +7,7 @@ The step's tensors go by name, and so do their gradients:
     up.weight, up.bias, up.a, up.b    a projection, and the same for down
     up.part0, up.part1, ...           what the matmuls read in the weight's place: a cast, or a format's parts
     pre, up.low, down.low             kept for backward: the pre-activations, and the adapters' narrow rows
+    x_data, x_scales, d_pre_scales    in FP8: the cast of x, and the scales of pre's gradient
 
 Without `down` the step ends at the pre-activations, and without `up` it starts from the activations in `x`.
 A gate that no kernel has runs between those two halves.
@@ -19,10 +20,20 @@ import torch
 from torch import Tensor
 
 from moe_kernels.backends import get_backend
-from moe_kernels.backends.activation import Activation
-from moe_kernels.backends.protocol import Destination, Groups, Operand, Product, sum_dtype
+from moe_kernels.backends.activation import IDENTITY, Activation
+from moe_kernels.backends.protocol import (
+    Destination,
+    Groups,
+    Operand,
+    Partners,
+    Product,
+    ScaledProduct,
+    sum_dtype,
+)
+from moe_kernels.experts.fp8 import Owners, cast_weight, get_fp8_backend
 from moe_kernels.experts.projection import GradientSink
 from moe_kernels.ops.permutation import as_matrix, with_shape
+from moe_kernels.quant.e4m3 import Scaled
 from moe_kernels.quant.encoded import Encoded
 
 Tensors = dict[str, Tensor]
@@ -35,6 +46,7 @@ class Options(NamedTuple):
     backend: str
     keep: bool  # keep what backward needs; otherwise backward computes it again, in slices
     low_memory: bool
+    fp8: bool
     up_format: str  # of the weight's parts; empty for plain numbers
     down_format: str
     up_factor: float  # of the projection's gradients
@@ -43,10 +55,14 @@ class Options(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """`values[tokens]`, gathered only inside a matmul; or `values` itself."""
+    """`values[tokens]`, gathered only inside a matmul; or `values` itself.
+
+    In FP8 the weight's matmuls read `scaled`, and only those of a bias or an adapter read `values`.
+    """
 
     values: Tensor
     tokens: Tensor | None = None
+    scaled: Scaled | None = None
 
 
 class Linear(NamedTuple):
@@ -84,14 +100,17 @@ class Step:
 
     Args:
         groups: those that forward made, for its backward.
+        owners: by which the FP8 cache knows the weights.
 
     Attributes:
         total: in a slice, what its share of the result goes into; in backward, its share of x's gradient.
         add: in a slice, `[E]` bool: the experts whose gradients an earlier slice has begun.
+        casts: in a slice, the FP8 weights that earlier slices have made.
     """
 
     total: Tensor | None = None
     add: Tensor | None = None
+    casts: dict[tuple[str, bool], Scaled] | None = None
 
     def __init__(
         self,
@@ -100,85 +119,102 @@ class Step:
         wanted: Collection[str] = (),
         sinks: Sinks | None = None,
         groups: Groups | None = None,
+        owners: Owners | None = None,
     ) -> None:
         self.tensors, self.options, self.wanted, self.sinks = tensors, options, wanted, sinks or {}
         self.grads: Tensors = {}
+        self.owners = owners or {}
         self.x, self.tokens = as_matrix(tensors["x"]), tensors.get("tokens")
         self.rows = (self.x if self.tokens is None else self.tokens).shape[0]
         self.up = Linear.read("up", tensors, options.up_format, options.up_factor)
         self.down = Linear.read("down", tensors, options.down_format, options.down_factor)
-        self.kernels = get_backend(options.backend, self.x.device, self.x.dtype)
+        if options.fp8:
+            self.kernels = get_fp8_backend(options.backend, self.x.device)
+        else:
+            self.kernels = get_backend(options.backend, self.x.device, self.x.dtype)
         # Rows past the last group need be zeros only where a caller sees rows.
         zero_rest = self.tokens is None or self.up is None or self.down is None
         self.groups = groups or self.kernels.groups(tensors["group_ends"], self.rows, zero_rest)
 
     def forward(self) -> tuple[Tensor, Tensors]:
         """The result, and what is kept."""
-        kernels, groups, options, act = self.kernels, self.groups, self.options, self.x
         kept: Tensors = {}
-        if self.up is not None:
-            product = self._product(self.up, Rows(self.x, self.tokens), kept)
-            if self.down is None:
-                return kernels.slice_m(product, groups), kept
-            pre, act = kernels.up(product, groups, options.activation, options.keep)
-            if pre is not None:
-                kept["pre"] = pre
-        assert self.down is not None
-        rows = kernels.slice_m(self._product(self.down, Rows(act), kept), groups)
+        if self.down is None:
+            return self._slice_m(self._product(self.up, self.inputs(), kept)), kept
+        act = self.inputs() if self.up is None else self._activate(kept)
+        rows = self._slice_m(self._product(self.down, act, kept))
         del act
         out = self._combine(rows, self.tensors.get("topk_weights"))
         return out if self.up is None else with_shape(out, self.tensors["x"].shape), kept
 
     def recompute(self) -> None:
         """Make the pre-activations, which forward did not keep."""
-        assert self.up is not None
-        product = self._product(self.up, Rows(self.x, self.tokens), self.tensors)
-        self.tensors["pre"] = self.kernels.slice_m(product, self.groups)
+        self.tensors["pre"] = self._slice_m(self._product(self.up, self.inputs(), self.tensors))
 
-    def backward_down(self, d_out: Tensor) -> Tensor:
+    def backward_down(self, d_out: Tensor) -> Tensor | Scaled:
         """Through the combine, down and the activation. Returns the gradient of the pre-activations."""
-        d_pre, d_row_weights = self.backward_rows(d_out, self.row_weights())
+        d_pre, d_row_weights = self.backward_rows(self.output_gradient(d_out), self.row_weights())
         self.set_topk_gradient(d_row_weights)
         return d_pre
 
-    def backward_rows(self, d_out: Tensor, row_weights: Tensor) -> tuple[Tensor, Tensor]:
+    def backward_rows(self, d_rows: Rows, row_weights: Tensor) -> tuple[Tensor | Scaled, Tensor]:
         """`backward_down` with a routing weight for each row, whose gradients it returns too."""
-        kernels, groups, down, d_rows = self.kernels, self.groups, self.down, Rows(d_out, self.tokens)
+        kernels, groups, down, d_out = self.kernels, self.groups, self.down, d_rows.values
         assert down is not None
-        product = self._transposed_product(down, d_rows)
-        # `pre` is let go here, so that it is freed before the largest gradient exists.
-        d_pre, weighted_act, d_row_weights = kernels.d_act(
-            product, groups, self.options.activation, self.tensors.pop("pre", self.x), row_weights
-        )
-        self._parameter_gradient(down, "weight", d_rows, Rows(weighted_act))
+        d_low = self._low_gradient(down, d_rows)
+        d_pre, weighted_act, d_row_weights = self._d_act(down, d_rows, d_low, row_weights)
+        self._parameter_gradient(down, "weight", d_rows, weighted_act)
         if "down.bias" in self.wanted:
             self._parameter_gradient(down, "bias", d_rows, Rows(row_weights.to(d_out.dtype)[:, None]))
-        if down.a is not None and product.low_a is not None:
+        if down.a is not None and d_low is not None:
             if (low := self.tensors.get("down.low")) is not None:
                 weighted_low = (low * row_weights[:, None]).to(low.dtype)
             else:
-                weighted_low = kernels.slice_m(Product(weighted_act, down.a.mT), groups)
-            self._parameter_gradient(down, "a", Rows(product.low_a), Rows(weighted_act))
+                weighted_low = kernels.slice_m(Product(weighted_act.values, down.a.mT), groups)
+            self._parameter_gradient(down, "a", Rows(d_low), weighted_act)
             self._parameter_gradient(down, "b", d_rows, Rows(weighted_low))
         if down.bias is not None and "topk_weights" in self.wanted:
             with_bias = Product(d_out, down.bias[:, :, None], self.tokens)
             d_row_weights += kernels.slice_m(with_bias, groups, d_row_weights.dtype)[:, 0]
         return d_pre, d_row_weights
 
-    def backward_up(self, d_pre: Tensor) -> None:
+    def backward_up(self, d_pre: Tensor | Scaled) -> None:
         """Through up, to the tokens."""
-        up, x, d_rows = self.up, Rows(self.x, self.tokens), Rows(d_pre)
+        up, x = self.up, self.inputs()
         assert up is not None
-        product = self._transposed_product(up, d_rows)
+        if isinstance(d_pre, Scaled):
+            d_rows = self._scaled_rows(d_pre, read=up.a is not None or "up.bias" in self.wanted)
+        elif x.scaled is not None:  # from an unfused gate
+            d_rows = Rows(d_pre, None, self.kernels.fp8.encode(d_pre, IDENTITY, x.scaled.scales, x.tokens))
+        else:
+            d_rows = Rows(d_pre)
+        d_low = self._low_gradient(up, d_rows)
         if "x" in self.wanted:  # first, so that its rows are freed before the largest gradient exists
-            d_x = self._combine(self.kernels.slice_m(product, self.groups), None)
+            d_x = self._combine(self._slice_m(self._transposed_product(up, d_rows, d_low)), None)
             self.grads["x"] = with_shape(d_x, self.tensors["x"].shape)
         self._parameter_gradient(up, "weight", d_rows, x)
         if "up.bias" in self.wanted:
-            self._parameter_gradient(up, "bias", d_rows, Rows(d_pre.new_ones(self.rows, 1)))
-        if product.low_a is not None:
-            self._parameter_gradient(up, "a", Rows(product.low_a), x)
+            self._parameter_gradient(up, "bias", d_rows, Rows(self.x.new_ones(self.rows, 1)))
+        if d_low is not None:
+            self._parameter_gradient(up, "a", Rows(d_low), x)
             self._parameter_gradient(up, "b", d_rows, Rows(self.tensors["up.low"]))
+
+    def inputs(self) -> Rows:
+        """The rows of x. The second half of a step has them in expert order already."""
+        first, tokens = self.up or self.down, self.up and self.tokens
+        if not self.options.fp8:
+            return Rows(self.x, tokens)
+        return self._scaled_rows(self.scaled_x(), tokens, read=first is not None and first.a is not None)
+
+    def scaled_x(self) -> Scaled:
+        """x in FP8. The caller or an earlier stage may have cast it."""
+        if "x_data" not in self.tensors:
+            self.tensors["x_data"], self.tensors["x_scales"], _ = self.kernels.fp8.encode(self.x)
+        return Scaled(self.tensors["x_data"], self.tensors["x_scales"], self.x.shape[1])
+
+    def output_gradient(self, d_out: Tensor) -> Rows:
+        """The rows of the result's gradient."""
+        return Rows(d_out, self.tokens, self.kernels.fp8.encode(d_out) if self.options.fp8 else None)
 
     def row_weights(self) -> Tensor:
         """Each row's routing weight."""
@@ -199,20 +235,78 @@ class Step:
             weights = self.tensors["topk_weights"]
             self.grads["topk_weights"] = by_row.view(weights.shape).to(weights.dtype)
 
-    def _product(self, linear: Linear, rows: Rows, kept: Tensors) -> Product:
-        """The projection of `rows`."""
-        if linear.a is None or linear.b is None:
-            return Product(rows.values, linear.weight.mT, rows.tokens, linear.bias)
-        low = self.kernels.slice_m(Product(rows.values, linear.a.mT, rows.tokens), self.groups)
-        kept[f"{linear.name}.low"] = low
-        return Product(rows.values, linear.weight.mT, rows.tokens, linear.bias, low, linear.b.mT)
+    def _activate(self, kept: Tensors) -> Rows:
+        """Up and the activation."""
+        product, options = self._product(self.up, self.inputs(), kept), self.options
+        if isinstance(product, Product):
+            pre, values = self.kernels.up(product, self.groups, options.activation, options.keep)
+            act = Rows(values)
+        else:
+            pre = self._slice_m(product)
+            act = self._scaled_rows(
+                self.kernels.fp8.encode(pre, options.activation), read="down.a" in self.tensors
+            )
+        if options.keep and pre is not None:
+            kept["pre"] = pre
+        return act
 
-    def _transposed_product(self, linear: Linear, d: Rows) -> Product:
-        """The gradient of the projection's input, from `d`, that of its result."""
-        if linear.b is None:
-            return Product(d.values, linear.weight, d.tokens)
-        d_low = self.kernels.slice_m(Product(d.values, linear.b, d.tokens), self.groups)
-        return Product(d.values, linear.weight, d.tokens, None, d_low, linear.a)
+    def _d_act(
+        self, down: Linear, d: Rows, d_low: Tensor | None, row_weights: Tensor
+    ) -> tuple[Tensor | Scaled, Rows, Tensor]:
+        """As `Backend.d_act`. It lets `pre` go, so that it is freed before the largest gradient exists."""
+        pre, activation = self.tensors.pop("pre", self.x), self.options.activation
+        product = self._transposed_product(down, d, d_low)
+        if isinstance(product, Product):
+            d_pre, weighted_act, d_weights = self.kernels.d_act(
+                product, self.groups, activation, pre, row_weights
+            )
+            return d_pre, Rows(weighted_act), d_weights
+        partners = Partners(self.up and self.scaled_x().scales, product.a.scales, self.tokens)
+        found = self.kernels.fp8.d_act(self._slice_m(product), pre, row_weights, activation, partners)
+        return found[0], self._scaled_rows(found[1], read=down.a is not None), found[2]
+
+    def _scaled_rows(self, scaled: Scaled, tokens: Tensor | None = None, *, read: bool) -> Rows:
+        """Rows in FP8. Their values are decoded only if a bias's or an adapter's matmul will `read` them."""
+        return Rows(self.kernels.fp8.decode(scaled, self.x.dtype) if read else scaled.data, tokens, scaled)
+
+    def _scaled_weight(self, linear: Linear, transposed: bool) -> Scaled:
+        casts, key = {} if self.casts is None else self.casts, (linear.name, transposed)
+        if key not in casts:
+            weight = linear.weight.mT if transposed else linear.weight
+            casts[key] = cast_weight(self.kernels, weight, self.owners.get(linear.name))
+        return casts[key]
+
+    def _product(self, linear: Linear | None, rows: Rows, kept: Tensors) -> Product | ScaledProduct:
+        """The projection of `rows`."""
+        assert linear is not None
+        low = low_b = None
+        if linear.a is not None and linear.b is not None:
+            low = self.kernels.slice_m(Product(rows.values, linear.a.mT, rows.tokens), self.groups)
+            kept[f"{linear.name}.low"], low_b = low, linear.b.mT
+        if rows.scaled is None:
+            return Product(rows.values, linear.weight.mT, rows.tokens, linear.bias, low, low_b)
+        return ScaledProduct(
+            rows.scaled, self._scaled_weight(linear, False), rows.tokens, linear.bias, low, low_b
+        )
+
+    def _low_gradient(self, linear: Linear, d: Rows) -> Tensor | None:
+        """The gradient of the adapter's narrow rows, from `d`, that of the projection's result."""
+        return (
+            None
+            if linear.b is None
+            else self.kernels.slice_m(Product(d.values, linear.b, d.tokens), self.groups)
+        )
+
+    def _transposed_product(self, linear: Linear, d: Rows, d_low: Tensor | None) -> Product | ScaledProduct:
+        """The gradient of the projection's input."""
+        if d.scaled is None:
+            return Product(d.values, linear.weight, d.tokens, None, d_low, linear.a)
+        return ScaledProduct(d.scaled, self._scaled_weight(linear, True), d.tokens, None, d_low, linear.a)
+
+    def _slice_m(self, product: Product | ScaledProduct) -> Tensor:
+        if isinstance(product, Product):
+            return self.kernels.slice_m(product, self.groups)
+        return self.kernels.fp8.slice_m(product, self.groups, self.x.dtype)
 
     def _combine(self, rows: Tensor, topk_weights: Tensor | None) -> Tensor:
         """Rows -> tokens. Sorted rows are their own tokens."""
@@ -230,12 +324,12 @@ class Step:
 
         def write(out: Tensor, add: bool = False) -> None:
             adding = out.new_ones(len(out), dtype=torch.bool) if add else slice_add
-            if inputs.tokens is None:
-                kernels.slice_k(d.values, inputs.values, groups, Destination(out, adding, factor), d.tokens)
-            else:  # slice-K gathers only its first operand
-                kernels.slice_k(
-                    inputs.values, d.values, groups, Destination(out.mT, adding, factor), inputs.tokens
-                )
+            # Slice-K gathers only its first operand.
+            a, b, out = (d, inputs, out) if inputs.tokens is None else (inputs, d, out.mT)
+            if a.scaled is None or b.scaled is None:
+                kernels.slice_k(a.values, b.values, groups, Destination(out, adding, factor), a.tokens)
+            else:
+                kernels.fp8.slice_k(a.scaled, b.scaled, groups, Destination(out, adding, factor), a.tokens)
 
         sink, factor = self.sinks.get(name), linear.factor
         if sink is not None and sink.buffer is not None:

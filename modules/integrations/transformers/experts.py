@@ -23,7 +23,7 @@ except ImportError as error:
 from moe_kernels.modules.integrations.transformers.fp8_checkpoints import is_scaled, scaled_weight
 from moe_kernels.modules.integrations.transformers.gates import fused_activation
 
-NAME = "moe_kernels"
+NAME, FP8_NAME = "moe_kernels", "moe_kernels_fp8"
 
 _KNOWN_OPTIONS = (
     "experts_class",
@@ -43,9 +43,10 @@ _UNKNOWN_OPTIONS = {
 
 
 def register() -> None:
-    """Let transformers take `experts_implementation="moe_kernels"`. Calling it again changes nothing."""
+    """Let transformers take `experts_implementation="moe_kernels"`, and "moe_kernels_fp8"."""
     for interface in (ExpertsInterface, ALL_FP8_EXPERTS_FUNCTIONS):  # FP8 checkpoints have their own
         interface.register(NAME, experts_forward)
+        interface.register(FP8_NAME, experts_forward)
 
 
 def _projection(module: Any, name: str, adapter: str, dtype: torch.dtype) -> Projection:
@@ -80,11 +81,13 @@ def read(module: Any, dtype: torch.dtype) -> Experts:
         activation = module._apply_gate if module.has_gate else module.act_fn
         if not torch.compiler.is_compiling():
             warn_once(f"{type(module).__name__} runs unfused: no fused kernel matches its gate")
+    implementation = getattr(getattr(module, "config", None), "_experts_implementation", NAME)
     return Experts(
         _projection(module, "gate_up_proj" if module.has_gate else "up_proj", "lora_up", dtype),
         _projection(module, "down_proj", "lora_down", dtype),
         activation,
         _post_norm(module),
+        precision="fp8" if implementation == FP8_NAME else None,
     )
 
 

@@ -18,7 +18,7 @@ from transformers.quantizers import AutoHfQuantizer, HfQuantizer, register_quant
 
 from moe_kernels.modules import lora
 from moe_kernels.modules.integrations.transformers.checkpoint import Checkpoint, Stored
-from moe_kernels.modules.integrations.transformers.experts import NAME, register
+from moe_kernels.modules.integrations.transformers.experts import FP8_NAME, NAME, register
 from moe_kernels.modules.integrations.transformers.schemes import schemes_of
 from moe_kernels.modules.integrations.transformers.stacks import Stack, take_stacks
 from moe_kernels.modules.packing import expert_weights, set_packed
@@ -111,7 +111,7 @@ def adopt(model: nn.Module) -> None:
                 rule for rule in used if not _converts(rule.reverse_transform(), names)
             ]
     for _, experts, _ in expert_weights(model):
-        if hasattr(experts, "config") and experts.config._experts_implementation != NAME:
+        if hasattr(experts, "config") and experts.config._experts_implementation not in (NAME, FP8_NAME):
             experts.config._experts_implementation = NAME
 
 

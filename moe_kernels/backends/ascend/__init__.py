@@ -22,7 +22,8 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why this back end cannot compute in `dtype` on `device`, or None if it can."""
     if device.type != "npu":  # torch knows that device only once it has loaded torch_npu
         return "the Ascend operators need npu tensors"
-    return "the Ascend operators do not compute in float64" if dtype == torch.float64 else None
+    unfit = {torch.float64: "float64", torch.float8_e4m3fn: "FP8"}.get(dtype)
+    return unfit and f"the Ascend operators do not compute in {unfit}"
 
 
 def _matmul_rows(a: Tensor, tokens: Tensor | None) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moe_kernels.backends.activation import Activation
 from moe_kernels.backends.protocol import Destination, Groups, Plan, Product, sum_dtype
+from moe_kernels.backends.reference.fp8 import ReferenceFp8
 from moe_kernels.quant.formats import decode, take
 
 
@@ -29,6 +30,8 @@ def _row_ranges(groups: Groups) -> list[slice]:
 
 class ReferenceBackend:
     """See `Backend` for what each method computes."""
+
+    fp8 = ReferenceFp8()
 
     def sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
         return torch.sort(keys.contiguous(), dim=1, descending=descending, stable=True)

@@ -10,6 +10,8 @@ from moe_kernels.backends.activation import Activation
 from moe_kernels.backends.protocol import Destination, Groups, Plan, Product
 from moe_kernels.backends.reference import ReferenceBackend
 from moe_kernels.backends.triton import cat, rows
+from moe_kernels.backends.triton.fp8 import TritonFp8
+from moe_kernels.backends.triton.fp8 import matmuls as fp8_matmuls
 from moe_kernels.backends.triton.gemm import matmuls as portable_matmuls
 from moe_kernels.backends.triton.gemm.scheduler import make_table
 from moe_kernels.backends.triton.launch import INTERPRETED, card
@@ -27,6 +29,8 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
         return None
     if device.type != "cuda" or torch.version.hip is not None:
         return "the Triton kernels need an NVIDIA GPU, or TRITON_INTERPRET=1 in the environment"
+    if dtype == torch.float8_e4m3fn and card(device).capability < 89:
+        return "the FP8 kernels need an Ada or newer GPU"
     return "the Triton kernels need an Ampere or newer GPU" if card(device).capability < 80 else None
 
 
@@ -41,6 +45,7 @@ class TritonBackend:
     """
 
     matmuls: ModuleType = portable_matmuls
+    fp8 = TritonFp8(fp8_matmuls)
 
     sort = staticmethod(sort_rows)
     cat = staticmethod(cat.cat)
