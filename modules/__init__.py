@@ -6,9 +6,9 @@ from moe_kernels.modules.packing import pack_experts
 from moe_kernels.modules.parallel import clip_grad_norm_, expert_parallel
 from moe_kernels.modules.permuter import TokenPermuter
 from moe_kernels.modules.routing.balance import RoutingStatistics, routing_statistics, update_balance
-from moe_kernels.modules.routing.ledger import aux_loss
 from moe_kernels.modules.routing.router import TopKRouter
 from moe_kernels.modules.routing.slots import Routing
+from moe_kernels.modules.routing.state import aux_loss
 
 __all__ = [
     "GroupedExpertFFN",

@@ -12,6 +12,7 @@ from moe_kernels.experts.activations import activate, resolve_activation
 from moe_kernels.experts.fp8 import check_precision
 from moe_kernels.modules.settings import check_sizes
 from moe_kernels.modules.shards import draw_uniform_
+from moe_kernels.ops.linear import batch_invariant_linear
 
 
 def read_projection(module: nn.Module, weight: Tensor, bias: Tensor | None, adapter: str) -> Projection:
@@ -126,6 +127,13 @@ class GroupedExpertFFN(nn.Module):
         )
 
 
+class BatchInvariantLinear(nn.Linear):
+    """On a GPU, a token's result has the same bits whatever else is in the batch."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return batch_invariant_linear(input, self.weight, self.bias)
+
+
 class SharedExpert(nn.Module):
     """A dense feed-forward network. With `gate`, its result is scaled by a sigmoid of the token."""
 
@@ -143,9 +151,9 @@ class SharedExpert(nn.Module):
         super().__init__()
         self.activation = activation
         pre_size = resolve_activation(activation).parts * ffn_size
-        self.gate_up_proj = nn.Linear(hidden_size, pre_size, bias, device, dtype)
-        self.down_proj = nn.Linear(ffn_size, hidden_size, bias, device, dtype)
-        self.gate = nn.Linear(hidden_size, 1, False, device, dtype) if gate else None
+        self.gate_up_proj = BatchInvariantLinear(hidden_size, pre_size, bias, device, dtype)
+        self.down_proj = BatchInvariantLinear(ffn_size, hidden_size, bias, device, dtype)
+        self.gate = BatchInvariantLinear(hidden_size, 1, False, device, dtype) if gate else None
 
     def reset_parameters(self) -> None:
         """As `nn.Linear` does, which on a CPU would give all shards of a DTensor the same values."""

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from moe_kernels import ClampedSwiGLU
 from moe_kernels.modules.experts import GroupedExpertFFN, SharedExpert
-from moe_kernels.modules.routing.ledger import Ledger
 from moe_kernels.modules.routing.router import TopKRouter
 from moe_kernels.modules.routing.slots import NO_EXPERT, Routing, fill_padding, real_tokens, slots_per_expert
+from moe_kernels.modules.routing.state import RouterState
 from moe_kernels.modules.settings import check_sizes
+from moe_kernels.modules.shards import keep_routing_weights
 from moe_kernels.modules.upcycling import DenseWeights
 from moe_kernels.ops.checks import INDICES, check_dtype, check_shapes
 from moe_kernels.ops.permutation import as_matrix
@@ -75,7 +76,7 @@ class MoELayer(nn.Module):
         if is_router:
             device = next((parameter.device for parameter in value.parameters()), None)
             keeps_its_own = type(value).forward is TopKRouter.forward
-            self.ledger = None if keeps_its_own else Ledger(self.num_experts, device)
+            self.router_state = None if keeps_its_own else RouterState(self.num_experts, device)
 
     @classmethod
     def from_dense(cls, mlp: nn.Module, num_experts: int, top_k: int, **options: Any) -> Self:
@@ -96,8 +97,9 @@ class MoELayer(nn.Module):
 
     def reset_parameters(self) -> None:
         """Initialise every part, as after `to_empty`."""
+        covered = [self] if self.shared is None else [self, *self.shared.children()]
         for module in self.modules():
-            if module is not self and hasattr(module, "reset_parameters"):
+            if module not in covered and hasattr(module, "reset_parameters"):
                 module.reset_parameters()  # type: ignore[operator]
 
     def forward(self, x: Tensor, mask: Tensor | None = None, expert_ids: Tensor | None = None) -> Tensor:
@@ -108,33 +110,33 @@ class MoELayer(nn.Module):
             expert_ids: `[..., K]`, ids recorded earlier for the router to replay.
         """
         real = real_tokens(x, mask)
-        if self.shared is not None or self.ledger is not None:  # TopKRouter and the experts skip padding
+        if (
+            self.shared is not None or self.router_state is not None
+        ):  # TopKRouter and the experts skip padding
             x = fill_padding(x, real)
         routing = self._route(x, mask, expert_ids)
-        if self.ledger is not None:
-            routing = self._enter(self.ledger, x, routing, real)
-        out = self.mix(x, routing.expert_ids, routing.weights)
-        return out if self.shared is None else fill_padding(out, real)
-
-    def mix(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        """The routed experts' result plus the shared expert's."""
+        if self.router_state is not None:
+            routing = self._enter(self.router_state, x, routing, real)
+        keep_routing_weights(self.experts)
         if (
             getattr(self.experts, "dispatcher", None) is not None
-        ):  # runs the shared expert while tokens travel
-            return self.experts(x, expert_ids, weights, self.shared)
-        out = self.experts(x, expert_ids, weights)
-        return out if self.shared is None else out + self.shared(x)
+        ):  # it runs the shared expert while tokens travel
+            out = self.experts(x, routing.expert_ids, routing.weights, self.shared)
+        else:
+            out = self.experts(x, routing.expert_ids, routing.weights)
+            out = out if self.shared is None else out + self.shared(x)
+        return out if self.shared is None else fill_padding(out, real)
 
     def _route(self, x: Tensor, mask: Tensor | None, expert_ids: Tensor | None) -> Routing:
         options = {} if expert_ids is None else {"expert_ids": expert_ids}
-        if mask is not None and (self.ledger is None or _takes_mask(self.router)):
+        if mask is not None and (self.router_state is None or _takes_mask(self.router)):
             options["mask"] = mask
         routing = self.router(x, **options)
         if not isinstance(routing, Routing):
             raise TypeError(f"router must return a Routing, got {type(routing).__name__}")
         return routing
 
-    def _enter(self, ledger: Ledger, x: Tensor, routing: Routing, real: Tensor | None) -> Routing:
+    def _enter(self, state: RouterState, x: Tensor, routing: Routing, real: Tensor | None) -> Routing:
         """Do for another router what `TopKRouter` does for itself."""
         ids, weights, _, loss = routing
         check_shapes(x=(x, "... H"), expert_ids=(ids, "... K"), weights=(weights, "... K"))
@@ -143,9 +145,9 @@ class MoELayer(nn.Module):
             raise ValueError(f"the router's loss must be a scalar tensor, got {getattr(loss, 'shape', loss)}")
         ids = fill_padding(ids, real, NO_EXPERT)
         counts = slots_per_expert(as_matrix(ids), self.num_experts).sum(0)
-        ledger.follow(ids.device)
-        ledger.add_counts(counts, counts)
-        return Routing(ids, weights if loss is None else ledger.losses.enter(weights, loss, self.training))
+        state.follow(ids.device)
+        state.add_counts(counts, counts)
+        return Routing(ids, weights if loss is None else state.losses.add(weights, loss))
 
 
 def _check_fit(router: nn.Module, **sizes: int) -> None:

@@ -11,6 +11,8 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import torch
+
 State = dict[str, Any]
 
 
@@ -29,13 +31,29 @@ def _sharded_experts(state: State) -> None:
     state["dispatcher"] = _find("modules.parallel.dispatcher:AllToAll")(state.pop("mesh"))
 
 
+def _router_state(state: State) -> None:
+    """Its owner loads next. That may be a user's subclass, which no old path names, so the bases are told."""
+    state["losses"] = _find("modules.routing.aux_loss:RouterLosses")(state["counts"].device)
+    for owner in ("TopKRouter", "MoELayer"):
+        _find(f"modules:{owner}").__setstate__ = _restore_owner
+
+
+def _restore_owner(module: Any, state: State) -> None:
+    if "ledger" in state:
+        state["router_state"] = state.pop("ledger")
+    state["_modules"] = {{"ledger": "router_state"}.get(k, k): v for k, v in state["_modules"].items()}
+    if "selection_bias" in state["_buffers"] and "straight_through" not in state:
+        state.update(straight_through=False, _float32_bias=state["_buffers"]["selection_bias"].data)
+    torch.nn.Module.__setstate__(module, state)
+
+
 _MOVED = {
     "activations": {"ClampedSwiGLU": Moved("experts.activations:ClampedSwiGLU")},
     "modules.balance": {"RoutingStatistics": Moved("modules:RoutingStatistics")},
-    "modules.ledger": {"Ledger": Moved("modules.routing.ledger:Ledger")},
+    "modules.ledger": {"Ledger": Moved("modules.routing.state:RouterState", _router_state)},
     "modules.lora_adapter": {"Adapter": Moved("modules.lora.adapter:Adapter")},
     "modules.lora_ffn": {"AdaptedExpertFFN": Moved("modules:GroupedExpertFFN")},
-    "modules.loss_book": {"LossBook": Moved("modules.routing.loss_book:LossBook")},
+    "modules.loss_book": {"LossBook": Moved("modules.routing.aux_loss:RouterLosses")},
     "modules.parallel.experts": {"ShardedExperts": Moved("modules:GroupedExpertFFN", _sharded_experts)},
     "modules.router": {"TopKRouter": Moved("modules:TopKRouter")},
 }

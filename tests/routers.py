@@ -45,6 +45,12 @@ def router_on_logits(device, top_k=K, **settings):
     return router
 
 
+def switch_loss(probs, ids, pooled_ids=None):
+    """Switch Transformer, equations 4 to 6, with each of a token's K slots counting 1 / K."""
+    ids = ids if pooled_ids is None else pooled_ids
+    return E * sum((ids == i).sum().double() / ids.numel() * probs[:, i].mean() for i in range(E))
+
+
 def take_gradients(model):
     """All the parameters' gradients in one vector. Clears them."""
     grads = torch.cat([p.grad.flatten() for p in model.parameters()])

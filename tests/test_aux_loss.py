@@ -12,15 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from moe_kernels.modules import TopKRouter, aux_loss, routing_statistics, update_balance
 from tests.oracle import assert_close
-from tests.routers import E, H, K, make_layer, router_on_logits, take_gradients
+from tests.routers import E, H, K, make_layer, router_on_logits, switch_loss, take_gradients
 
 LOSSES = {"balance_loss": 0.5, "z_loss": 0.1}
-
-
-def switch_loss(probs, ids, pooled_ids=None):
-    """Switch Transformer, equations 4 to 6, with each of a token's K slots counting 1 / K."""
-    ids = ids if pooled_ids is None else pooled_ids
-    return E * sum((ids == i).sum().double() / ids.numel() * probs[:, i].mean() for i in range(E))
 
 
 def expected_loss(routing):
@@ -83,19 +77,56 @@ def test_a_model_without_losses_gives_zero(device):
         aux_loss([layer])
 
 
-def test_only_the_last_forward_pass_counts(device):
-    router = TopKRouter(H, E, K, device=device, **LOSSES)
-    first, second, third = torch.randn(3, 9, H, device=device)
-    router(first)
-    with torch.no_grad():
-        router(second)
-        routing = router(first)
-    assert_close(aux_loss(router), expected_loss(routing))
-    assert not aux_loss(router).requires_grad
-    router(second)
-    expected = expected_loss(router(third))
-    assert_loss(router, expected)
-    assert_loss(router, expected)
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_pass_counts_whether_or_not_its_result_is_kept(device, keep):
+    router, (first, second) = (
+        TopKRouter(H, E, K, device=device, **LOSSES),
+        torch.randn(2, 9, H, device=device),
+    )
+    twin = copy.deepcopy(router)
+    results = [router(x) if keep else router(x).expert_ids for x in (first, second)]
+    expected = expected_loss(twin(first)) + expected_loss(twin(second))
+    for loss in (aux_loss(router), aux_loss(router)):  # a second look, as for logging, takes nothing away
+        assert_close(loss, expected)
+    torch.autograd.backward([loss, expected])
+    assert_close(router.weight.grad, twin.weight.grad)
+    del results
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients_it_gives_the_latest_losses(device, mode):
+    routers = nn.ModuleList(TopKRouter(H, E, K, device=device, **LOSSES) for _ in range(2))
+    first, second = torch.randn(2, 9, H, device=device)
+    with mode():
+        routers[0](first)
+        expected = [expected_loss(router(second)) for router in routers]
+        assert_close(aux_loss(routers), sum(expected))
+        routers[1](second)
+    assert_close(aux_loss(routers), expected[1])
+    assert not aux_loss(routers).requires_grad
+
+
+def test_looking_at_one_layer_takes_nothing_from_the_model(device):
+    model, x = Stack(device), torch.randn(9, H, device=device)
+    expected = by_hand(model, x)[1]
+    first = aux_loss(model.layers[0])
+    loss = aux_loss(model)
+    assert_close(loss, expected)
+    assert_close(first + aux_loss(model.layers[1]), expected)
+    weights = [layer.router.weight for layer in model.layers]
+    for pair in zip(
+        *(torch.autograd.grad(t, weights, retain_graph=True) for t in (loss, expected)), strict=True
+    ):
+        assert_close(*pair, 1e-5)
+
+
+def test_a_frozen_router_counts_once_a_step(device):
+    model, x = Stack(device), torch.randn(9, H, device=device)
+    model.layers[0].requires_grad_(False)
+    for _ in range(2):
+        model(x).sum().backward()
+    expected = by_hand(model, x)[1]
+    assert_close(aux_loss(model), expected)
 
 
 def test_a_reference_pass_does_not_displace_the_training_pass(device):
@@ -197,7 +228,6 @@ def test_the_loss_can_have_a_backward_pass_of_its_own(device, wrap):
     assert_close(take_gradients(model), want)
 
 
-@pytest.mark.filterwarnings("error:aux_loss gave no gradient")
 @pytest.mark.parametrize("wrap", WRAPS)
 def test_a_checkpointed_block_can_return_its_own_loss(device, wrap):
     layer, x = make_layer(device, **LOSSES), torch.randn(9, H, device=device, requires_grad=True)
@@ -210,11 +240,41 @@ def test_a_checkpointed_block_can_return_its_own_loss(device, wrap):
     assert_close(gradients(wrap), gradients("plain"))
 
 
-def test_a_gradient_that_reentrant_checkpointing_misses_is_reported(device):
+@pytest.mark.parametrize(("wrap", "thrown_away"), [("reentrant", 1), ("plain", 4)])
+def test_a_call_that_backward_cannot_reach_is_an_error(device, wrap, thrown_away):
+    layer, x = make_layer(device), torch.randn(9, H, device=device, requires_grad=True)
+    for _ in range(thrown_away):
+        WRAPS[wrap](layer, x)
+    with pytest.raises(RuntimeError, match="did not reach"):
+        (WRAPS[wrap](layer, x).sum() + aux_loss(layer)).backward()
+    (WRAPS[wrap](layer, x).sum() + aux_loss(layer)).backward()  # the next step is clean
+
+
+def test_reentrant_checkpointing_needs_one_backward_for_both_losses(device):
     model = Stack(device)
-    model(torch.randn(9, H, device=device, requires_grad=True), WRAPS["reentrant"]).sum().backward()
-    with pytest.warns(UserWarning, match="call backward once"):
+    model(torch.randn(9, H, device=device, requires_grad=True), WRAPS["reentrant"]).sum().backward(
+        retain_graph=True
+    )
+    with pytest.raises(RuntimeError, match="call backward once"):
         aux_loss(model).backward()
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_the_global_loss_is_recomputed_with_its_own_counts_even_on_equal_tokens(device, wrap):
+    layer = make_layer(device, global_balance_loss=1)
+    first, second = (torch.randn(9, H, device=device, requires_grad=True) for _ in range(2))
+
+    def gradients(wrap):
+        losses = [
+            WRAPS[wrap](layer, x).mean() + n * aux_loss(layer)
+            for n, x in enumerate([first, second, first], 1)
+        ]
+        for loss in losses:
+            loss.backward()
+        update_balance(layer)
+        return take_gradients(layer.router)
+
+    assert_close(gradients(wrap), gradients("plain"), 1e-5)
 
 
 @pytest.mark.parametrize("wrap", WRAPS)
@@ -233,11 +293,11 @@ def test_no_graph_outlives_the_step(device, wrap, use_loss):
 
 def test_forward_passes_without_backward_do_not_pile_up(device):
     layer, leaves = make_layer(device), []
-    for _ in range(3):
+    for _ in range(7):
         x = torch.randn(9, H, device=device, requires_grad=True)
         leaves.append(weakref.ref(x))
         layer(x)
-    assert [leaf() is None for leaf in leaves] == [True, True, False]
+    assert [leaf() is None for leaf in leaves] == [True] * 3 + [False] * 4
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

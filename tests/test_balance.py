@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from moe_kernels.modules import aux_loss, routing_statistics, update_balance
 from tests.oracle import assert_close
 from tests.parallel.ranks import Ranks
-from tests.routers import E, H, make_layer, router_on_logits, take_gradients
+from tests.routers import E, H, K, make_layer, router_on_logits, take_gradients
 
 
 def send(router, counts):
@@ -139,6 +139,35 @@ def check_two_ranks():
         assert torch.equal(routing_statistics(layer, dist.group.WORLD)["router"].load, load)
 
 
+def check_bfloat16_buffers():
+    layer = make_layer("cpu", bias_step=0.001)
+    layer.router.selection_bias.copy_(torch.tensor([5.7501] * K + [0.7501] * (E - K)))
+    policy, start = MixedPrecision(*[torch.bfloat16] * 3), layer.router.selection_bias.clone()
+    wrapped = FullyShardedDataParallel(layer, mixed_precision=policy, device_id=torch.device("cpu"))
+    for step in range(1, 11):
+        wrapped(torch.randn(9, H)).sum().backward()
+        update_balance(wrapped)
+        if step % 5 == 0:
+            want = start + 0.001 * step * torch.tensor([-1] * K + [1] * (E - K))
+            assert torch.allclose(layer.router.selection_bias, want, rtol=0, atol=1e-5)
+            with FullyShardedDataParallel.summon_full_params(wrapped):
+                assert torch.allclose(layer.state_dict()["router.selection_bias"], want, rtol=0, atol=1e-5)
+
+
+def check_the_result_can_be_changed_in_place():
+    for shared in (0, 4):
+        layer, x = make_layer("cpu", shared=shared), torch.randn(2, 5, H, requires_grad=True)
+        dist.broadcast(x.detach(), 0)
+        plain, sharded = copy.deepcopy(layer), fully_shard(layer, mesh=init_device_mesh("cpu", (2,)))
+        for model in (plain, sharded):
+            y = model(x)
+            y += x
+            y.square().sum().backward()
+        for got, want in zip(sharded.parameters(), plain.parameters(), strict=True):
+            assert_close(got.grad.full_tensor(), want.grad)
+
+
 def test_ddp_and_fsdp_match_one_process():
     with Ranks() as ranks:
-        ranks(2, check_two_ranks)
+        for check in (check_two_ranks, check_bfloat16_buffers, check_the_result_can_be_changed_in_place):
+            ranks(2, check)

@@ -40,7 +40,7 @@ def test_the_layer_equals_a_float64_loop(backend, device, dtype):
     assert_same_function(layer(x), want, [x, *layer.parameters()], 2 * TOLERANCE[dtype])
 
 
-def test_low_memory_keeps_less_for_the_same_result(backend, device):
+def test_low_memory_keeps_less_for_the_same_result(device):
     layer, x = MoELayer(H, 64, E, K, low_memory=True, device=device), torch.randn(40, H, device=device)
     results, kept = [], []
     for low_memory in (layer.experts.low_memory, False):
@@ -82,6 +82,48 @@ def test_the_same_step_twice_gives_equal_bits(device):
         loss = out.square().sum() + aux_loss(layer)
         runs.append([out, *torch.autograd.grad(loss, [x, *layer.parameters()])])
     assert all(map(torch.equal, *runs))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", ["default", "groups"])
+@pytest.mark.gpu
+def test_a_tokens_bits_do_not_depend_on_its_batch(backend, device, dtype, name):
+    if backend == "reference":
+        pytest.skip("its matmuls are cuBLAS's")
+    router = TopKRouter(1024, 16, 4, **SETTINGS[name])
+    layer = MoELayer(1024, 128, 16, 4, shared_ffn_size=256, shared_gate=True, router=router).to(device, dtype)
+    x = torch.randn(3000, 1024, device=device, dtype=dtype)
+    whole = layer(x)
+    with torch.no_grad():
+        for rows in (slice(5, 6), slice(1, 8), slice(100, 333), torch.randperm(3000)[:1700]):
+            assert torch.equal(layer(x[rows]), whole[rows])
+
+
+def test_the_shared_expert_equals_torchs_linears(backend, device):
+    shared = MoELayer(32, 32, E, K, bias=True, shared_ffn_size=32, shared_gate=True, device=device).shared
+    x = torch.randn(2, 5, 32, device=device, requires_grad=True)
+    gate, up = nn.Linear.forward(shared.gate_up_proj, x).chunk(2, -1)
+    want = nn.Linear.forward(shared.down_proj, nn.functional.silu(gate) * up)
+    want = want * nn.Linear.forward(shared.gate, x).sigmoid()
+    assert_same_function(shared(x), want, [x, *shared.parameters()])
+
+
+def test_the_task_teaches_a_top_1_router(device):
+    """Frozen experts, of which each is right for one cluster of tokens."""
+    layer = MoELayer(H, I, 4, 1, router=TopKRouter(H, 4, 1, balance_loss=0), device=device).to(device)
+    cluster, optimizer = (
+        torch.arange(64, device=device) % 4,
+        torch.optim.Adam(layer.router.parameters(), 0.05),
+    )
+    x = torch.randn(4, H, device=device)[cluster] + 0.1 * torch.randn(64, H, device=device)
+    target = layer.requires_grad_(False).experts(x, cluster[:, None], x.new_ones(64, 1))
+    layer.router.requires_grad_()
+    assert (layer.router(x).expert_ids[:, 0] == cluster).float().mean() < 0.6
+    for _ in range(60):
+        optimizer.zero_grad()
+        (layer(x) - target).square().sum().backward()
+        optimizer.step()
+    assert (layer.router(x).expert_ids[:, 0] == cluster).float().mean() > 0.8
 
 
 @pytest.mark.parametrize(

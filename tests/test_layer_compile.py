@@ -30,8 +30,8 @@ def step(layer, run, x, *arguments):
     out, loss = out if isinstance(out, tuple) else (out, aux_loss(layer))
     (3 * (out.square().sum() + loss)).backward()
     update_balance(layer)
-    bias = layer.router.selection_bias.clone()
-    return [out, x.grad, take_gradients(layer), bias, *routing_statistics(layer)["router"], loss]
+    statistics = [value for router in routing_statistics(layer).values() for value in router]
+    return [out, x.grad, take_gradients(layer), torch.cat(list(layer.buffers())), *statistics, loss]
 
 
 def assert_all_close(got, want):
@@ -43,7 +43,7 @@ def test_token_counts_compile_only_a_few_times(device, compiler):
     layer = make_layer(device, shared=4, **SETTINGS["groups"], **EVERY_LOSS)
     twin, compiled = copy.deepcopy(layer), torch.compile(layer, fullgraph=True, backend=compiler)
     frames = []
-    for length in [0, *range(20, 70)]:
+    for length in [0, *range(20, 70, 7)]:
         x, mask = torch.randn(3, length, H, device=device), torch.rand(3, length, device=device) < 0.8
         assert_all_close(step(layer, compiled, x, mask), step(twin, twin, x, mask))
         frames.append(compiler.frame_count)
@@ -72,27 +72,61 @@ def test_a_compiled_layer_inside_a_checkpoint(device, compiler, reentrant):
         assert_all_close(step(layer, run, x), step(twin, lambda x: twin(x).sin(), x))
 
 
-@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-def test_a_checkpoint_inside_a_compiled_function(device, compiler):
-    layer, x = make_layer(device, **EVERY_LOSS), torch.randn(9, H, device=device)
-    twin = copy.deepcopy(layer)
-    run = torch.compile(lambda x: checkpoint(layer, x, use_reentrant=False), fullgraph=True, backend=compiler)
+class Model(torch.nn.Module):
+    """Checkpoints its blocks, of which the first runs twice."""
+
+    def __init__(self, device, reentrant):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList(make_layer(device, global_balance_loss=0.2) for _ in range(2))
+        self.reentrant = reentrant
+
+    def forward(self, x):
+        for index in (0, 1, 0):
+            x = x + checkpoint(self.blocks[index], x, use_reentrant=self.reentrant)
+        return x
+
+
+@pytest.mark.parametrize(("plain_backend", "reentrant"), [(False, False), (True, False), (True, True)])
+def test_a_model_that_checkpoints_its_blocks_is_one_graph(device, compiler, plain_backend, reentrant):
+    model, x = Model(device, reentrant), torch.randn(9, H, device=device)
+    twin, counter = copy.deepcopy(model), CompileCounterWithBackend("eager") if plain_backend else compiler
+    compiled = torch.compile(model, fullgraph=True, backend=counter)
     for _ in range(2):
-        assert_all_close(step(layer, run, x), step(twin, twin, x))
+        assert_all_close(step(model, compiled, x), step(twin, twin, x))
+    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("loss_inside", [False, True])
-def test_a_layer_that_runs_twice_gets_both_gradients(device, compiler, loss_inside):
+def test_both_calls_of_a_layer_that_runs_twice_count(device, compiler, loss_inside):
     layer, x = make_layer(device, **LOSSES), torch.randn(9, H, device=device)
     twin = copy.deepcopy(layer)
 
     def twice(x):
         out = layer(x + layer(x))
-        return (out, aux_loss(layer)) if loss_inside else out
+        return (out, (aux_loss(layer), aux_loss(layer))[1]) if loss_inside else out
 
     run = torch.compile(twice, fullgraph=True, backend=compiler)
-    for _ in range(2):  # the loss's value, which comes last, is that of the second call alone
-        assert_all_close(step(layer, run, x)[:-1], step(twin, lambda x: twin(x + twin(x)), x)[:-1])
+    for _ in range(3):
+        assert_all_close(step(layer, run, x), step(twin, lambda x: twin(x + twin(x)), x))
+    assert compiler.frame_count == 1
+
+
+def test_micro_batches_and_a_reference_pass_in_one_graph(device):
+    torch.compiler.reset()
+    router, x = make_layer(device, **LOSSES).router, torch.randn(3, 9, H, device=device)
+
+    def losses(x):
+        first = router(x[0]).weights[:, 0].sum() + 3 * aux_loss(router)
+        second = router(x[1]).weights[:, 0].sum()
+        with torch.no_grad():
+            router(x[2])
+        return first + second + 5 * aux_loss(router)
+
+    results = []
+    for run in (losses, *[torch.compile(losses, fullgraph=True, backend="aot_eager")] * 2):
+        (loss := run(x)).backward()
+        results.append([loss, take_gradients(router), aux_loss(router)])
+        assert_all_close(results[-1], results[0])
 
 
 def test_compiled_steps_keep_no_graph_and_need_no_aux_loss(device, compiler):

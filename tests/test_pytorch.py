@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch._inductor.config
+from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from moe_kernels import permute, unpermute
@@ -119,10 +120,12 @@ def test_a_cuda_graph_replays_with_other_routing(kind, device):
 def test_inductors_own_cuda_graphs(compiler, device):
     layer = make_layer(device, dtype=torch.bfloat16)
     plain, compiled = copy.deepcopy(layer), torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+    counters.clear()
     for _ in range(4):  # it warms up, records, and then replays
         x = tokens(layer, 300)
         torch.compiler.cudagraph_mark_step_begin()
         assert_same(step(layer, x, compiled), step(plain, x), 2e-2)
+    assert not counters["inductor"]["cudagraph_skips"]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 3e-3)])

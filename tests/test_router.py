@@ -156,6 +156,52 @@ def test_replay_keeps_the_ids_and_renews_weights_and_gradients(device, dtype):
     )
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"capacity_factor": 1},
+        {"capacity_factor": 0.5, "drop": "weight", **SETTINGS["groups"]},
+        {"capacity_factor": 1, "selection": "sinkhorn"},
+        {"capacity_factor": 1, "round_to": 4},
+        SETTINGS["rounding"],
+        {"selection": "expert_choice", "max_slots": 3},
+    ],
+)
+def test_replay_gives_the_recorded_pass_whatever_it_dropped(device, settings):
+    router, x = TopKRouter(H, E, K, device=device, **settings), torch.randn(30, H, device=device)
+
+    def run(expert_ids=None):
+        ids, weights, *_ = router(x, expert_ids=expert_ids)
+        (weights.square().sum() + (loss := aux_loss(router))).backward()
+        return ids, weights, loss, take_gradients(router), *routing_statistics(router)[""]
+
+    recorded = run()
+    assert (recorded[0] == -1).any()
+    for pair in zip(run(recorded[0]), recorded, strict=True):
+        assert_close(*pair, 1e-6)
+    if "selection" not in settings and not (router.round_to and router.capacity_factor):  # token by token
+        assert_close(router(x[20:], expert_ids=recorded[0][20:]).weights, recorded[1][20:])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "experts"), [(torch.uint8, 256), (torch.uint8, 300), (torch.int16, 40_000)]
+)
+def test_replayed_ids_need_room_for_a_dropped_slot(dtype, experts):
+    with pytest.raises(TypeError, match="wider type"):
+        TopKRouter(2, experts, K)(torch.ones(1, 2), expert_ids=torch.tensor([[0, -1]]).to(dtype))
+
+
+@pytest.mark.parametrize("score", SCORES)
+def test_a_single_weight_is_one_and_has_the_gradient_of_its_log_score(device, score):
+    logits = torch.randn(9, E, device=device, requires_grad=True)
+    ids, weights, *_ = router_on_logits(device, top_k=1, score=score, scale=2)(logits)
+    assert (weights == 2).all()
+    expected = 2 * SCORES[score](logits.double()).gather(1, ids).log()
+    assert_close(*(torch.autograd.grad(w.sum(), logits)[0] for w in (weights, expected)), 1e-5)
+    constant = router_on_logits(device, top_k=1, score=score, straight_through=False)(logits).weights
+    assert torch.autograd.grad(constant.sum(), logits)[0].abs().max() < 1e-6
+
+
 def test_replayed_slots_without_an_expert_get_no_weight(device):
     ids = torch.tensor([[3, -1], [E, 99], [1, 1]], device=device)
     router = router_on_logits(device)
@@ -170,7 +216,7 @@ def test_masked_tokens_change_nothing_even_when_nan(device, name):
     x, mask = torch.randn(30, H, device=device), torch.rand(30, device=device) < 0.7
 
     def run(x, mask=None):
-        layer.router.ledger.reset_parameters()
+        layer.router.router_state.reset_parameters()
         out, loss = layer(x.requires_grad_(), mask), aux_loss(layer)
         (out.square().sum() + loss).backward()
         return (
@@ -178,7 +224,7 @@ def test_masked_tokens_change_nothing_even_when_nan(device, name):
             x.grad,
             loss,
             take_gradients(layer),
-            layer.router.ledger.targets.clone(),
+            layer.router.router_state.targets.clone(),
             *routing_statistics(layer)["router"],
         )
 

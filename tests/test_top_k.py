@@ -4,8 +4,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 
+from moe_kernels import use_backend
 from moe_kernels.backends import requested_backend
+from moe_kernels.modules import TopKRouter
 from moe_kernels.ops.routing.logits import router_logits
 from moe_kernels.ops.routing.top_k import top_k, top_k_op
 from tests.oracle import assert_close
@@ -45,7 +48,7 @@ def test_opcheck(device):
 
 @pytest.mark.parametrize("x_dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("wide_weight", [False, True])
-def test_logits_have_float32_precision_under_autocast(device, x_dtype, wide_weight):
+def test_logits_have_float32_precision_under_autocast(backend, device, x_dtype, wide_weight):
     x = torch.randn(33, 72, device=device, dtype=x_dtype, requires_grad=True)
     weight_dtype = torch.float32 if wide_weight else x_dtype
     weight = torch.randn(6, 72, device=device, dtype=weight_dtype, requires_grad=True)
@@ -57,6 +60,37 @@ def test_logits_have_float32_precision_under_autocast(device, x_dtype, wide_weig
     logits.backward(grad)
     assert_close(x.grad, grad.double() @ weight.double())
     assert_close(weight.grad.to(x_dtype), grad.double().T @ x.double())
+
+
+@pytest.mark.parametrize("way", ["dual", "jvp"])
+@pytest.mark.parametrize("moved", ["x", "weight", "bias"])
+def test_a_tangent_is_never_dropped(backend, device, way, moved):
+    router, x = TopKRouter(8, 5, 2, bias=True, device=device), torch.randn(3, 8, device=device)
+    start = x if moved == "x" else getattr(router, moved).detach()
+
+    def weights(value):
+        replaced, tokens = ({}, value) if moved == "x" else ({moved: value}, x)
+        return torch.func.functional_call(router, replaced, tokens).weights
+
+    with pytest.raises((NotImplementedError, RuntimeError), match=r"forward.mode|functorch"):
+        if way == "jvp":
+            torch.func.jvp(weights, (start,), (torch.ones_like(start),))
+        with forward_ad.dual_level():
+            weights(forward_ad.make_dual(start, torch.ones_like(start)))
+
+
+@pytest.mark.gpu
+def test_logits_and_their_gradient_allow_float16_accumulation(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    x, weight = (
+        torch.randn(33, 72, device=device).half(),
+        torch.randn(6, 72, device=device, requires_grad=True),
+    )
+    for name in ("reference", "triton"):
+        with use_backend(name):
+            logits = router_logits(x, weight)
+        assert_close(logits, x.double() @ weight.double().T, 2e-5)
+        assert_close(torch.autograd.grad(logits.sum(), weight)[0], x.double().sum(0).expand(6, 72))
 
 
 @pytest.mark.gpu

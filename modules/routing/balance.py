@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moe_kernels.modules.routing.ledger import Ledger
 from moe_kernels.modules.routing.router import TopKRouter
+from moe_kernels.modules.routing.state import RouterState
 from moe_kernels.modules.settings import check_model
 
 
@@ -52,11 +52,14 @@ def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None) -
     routers = [module for module in model.modules() if isinstance(module, TopKRouter)]
     alike = defaultdict(list)  # routers that can share one collective
     for router in routers:
-        router.ledger.follow(router.selection_bias.device)
+        router.follow(router.selection_bias.device)
         if router.bias_step:
             alike[router.process_group if group is None else group, router.bias_rule].append(router)
     for (ranks, rule), members in alike.items():
-        sums = [router.ledger.counts[0] if rule == "sign" else router.ledger.targets for router in members]
+        sums = [
+            router.router_state.counts[0] if rule == "sign" else router.router_state.targets
+            for router in members
+        ]
         for router, total in zip(members, _sum_over_ranks(sums, ranks), strict=True):
             bias = router.selection_bias
             if rule == "sign":
@@ -65,7 +68,7 @@ def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None) -
                 target = total[:-1] / total[-1]
                 bias.lerp_(torch.where(total[-1] > 0, target - target.mean(), bias), router.bias_step)
     for router in routers:
-        router.ledger.end_step()
+        router.router_state.end_step()
 
 
 def routing_statistics(
@@ -81,16 +84,18 @@ def routing_statistics(
         The statistics by the router's name in `model`, such as "blocks.0.mlp.router".
     """
     check_model(model)
-    ledgers: dict[str, Ledger] = {}
+    states: dict[str, RouterState] = {}
     for name, module in model.named_modules():
-        if isinstance(ledger := module._modules.get("ledger"), Ledger):  # a layer keeps it for other routers
+        if isinstance(
+            state := module._modules.get("router_state"), RouterState
+        ):  # a layer keeps it for other routers
             router_name = name if isinstance(module, TopKRouter) else f"{name}.router".lstrip(".")
-            ledgers.setdefault(router_name, ledger)
-    counts = _sum_over_ranks([ledger.counts[1:].clone() for ledger in ledgers.values()], group)
+            states.setdefault(router_name, state)
+    counts = _sum_over_ranks([state.counts[1:].clone() for state in states.values()], group)
     if reset:
-        for ledger in ledgers.values():
-            ledger.counts[1:].zero_()
-    return {name: _summarise(*pair) for name, pair in zip(ledgers, counts, strict=True)}
+        for state in states.values():
+            state.counts[1:].zero_()
+    return {name: _summarise(*pair) for name, pair in zip(states, counts, strict=True)}
 
 
 def _summarise(chosen: Tensor, load: Tensor) -> RoutingStatistics:

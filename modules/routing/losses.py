@@ -3,9 +3,7 @@
 import math
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import _functional_collectives as collectives
 
 
 def balance(prob_sums: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
@@ -33,16 +31,6 @@ def sequence_balance(probs: Tensor, slots: Tensor, real: Tensor | None, shape: t
     real = slots.new_ones(slots.shape[0], 1) if real is None else real
     prob_sums, counts, lengths = (t.unflatten(0, sizes).sum(1) for t in (probs, slots, real))
     return balance(prob_sums, counts, lengths[:, 0]).sum() / (lengths > 0).sum().clamp(min=1)
-
-
-def global_balance(
-    prob_sums: Tensor, counts: Tensor, tokens: Tensor, group: "dist.ProcessGroup | None"
-) -> Tensor:
-    """`balance` with f from all ranks (arXiv 2501.11873). The ranks' mean is the loss of the joint batch."""
-    if group is None:
-        return balance(prob_sums, counts, tokens)
-    totals = collectives.wait_tensor(collectives.all_reduce(torch.cat([counts, tokens[None]]), "sum", group))
-    return balance(prob_sums, totals[:-1], totals[-1]) * group.size()
 
 
 def z_loss(log_sums: Tensor, tokens: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_kernels.ops.checks import FLOATS, INDICES, check_dtype, check_row_count, check_shapes
+from moe_kernels.ops.checks import INDICES, check_dtype, check_shapes
 
 NO_EXPERT = -1
 
@@ -27,17 +27,14 @@ class Routing(NamedTuple):
     loss: Tensor | None = None
 
 
-def check_tokens(x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor) -> None:
-    """The tokens and their routing fit each other and the experts' first weight."""
-    check_shapes(
-        gate_up=(gate_up, "E N H"),
-        x=(x, "... H"),
-        expert_ids=(expert_ids, "... K"),
-        weights=(weights, "... K"),
-    )
-    check_dtype("weights", weights.dtype, FLOATS)
-    check_dtype("expert_ids", expert_ids.dtype, INDICES)
-    check_row_count("expert_ids", expert_ids.numel())
+def check_replayed_dtype(dtype: torch.dtype, num_experts: int) -> None:
+    """Stored ids have room for every expert, and for a value that means "no expert"."""
+    check_dtype("expert_ids", dtype, (torch.uint8, torch.int16, *INDICES))
+    if num_experts > (most := {torch.uint8: 255, torch.int16: 2**15}.get(dtype, num_experts)):
+        raise TypeError(
+            f"expert_ids in {dtype} can name at most {most} experts beside a dropped slot, but there are "
+            f"{num_experts}: store them in a wider type"
+        )
 
 
 def real_tokens(x: Tensor, mask: Tensor | None) -> Tensor | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels.backends.activation import IDENTITY, Activation
+from moe_kernels.backends.routing import FusedRouting
 from moe_kernels.quant.e4m3 import Scaled
 from moe_kernels.quant.encoded import Encoded
 
@@ -128,6 +129,10 @@ class Backend(Protocol):
     @property
     def fp8(self) -> Fp8Kernels:
         """Only for a back end that was chosen for the dtype `e4m3.DTYPE`."""
+
+    @property
+    def routing(self) -> FusedRouting | None:
+        """Without them, the router runs as separate ops round `top_k`."""
 
     def sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
         """Sort each row of `keys [R, N]` stably: the values, and their int64 indices."""

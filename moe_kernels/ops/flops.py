@@ -12,6 +12,7 @@ import torch
 
 from moe_kernels.experts.autograd import unflatten
 from moe_kernels.ops import grouped_matmul  # noqa: F401  (it defines the ops)
+from moe_kernels.ops.routing import logits  # noqa: F401
 
 # Without Triton this import logs a warning about Triton kernels, which does not concern our ops.
 _log = logging.getLogger("torch.utils.flop_counter")
@@ -55,3 +56,8 @@ def _backward(stage: str, grad: Shape, wanted: str, *arguments: Any, **_: Any) -
     if stage != "down":
         names += _UP if "x" in wanted.split() else ["up.b"]
     return _step(shapes, [*names, *_UP, "down.a"] if stage == "sliced" else names)
+
+
+@register_flop_formula(torch.ops.moe_kernels.router_logits)
+def _(x: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * x[0] * x[1] * weight[0]

@@ -27,6 +27,21 @@ def light_op(name: str) -> Callable[[Callable], torch._ops.OpOverload]:
     return define
 
 
+def host_op(name: str, fake: Callable, mutates: tuple[str, ...] = ()) -> Callable[[Callable], Callable]:
+    """An op through which compiled code runs Python at every call: Inductor keeps it out of CUDA graphs."""
+
+    def define(function: Callable) -> Callable:
+        schema, qualified = torch.library.infer_schema(function, mutates_args=mutates), f"moe_kernels::{name}"
+        tags = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
+        torch.library.define(qualified, schema, tags=tags)
+        torch.library.register_kernel(qualified, None, function)
+        torch.library.impl(qualified, "Autograd", torch.library.fallthrough_kernel)
+        torch.library.register_fake(qualified, fake)
+        return getattr(torch.ops.moe_kernels, name).default
+
+    return define
+
+
 def observed(*tensors: Tensor | None) -> bool:
     """Whether a compiler, a tracer, a mode or a special kind of tensor could tell an op from its function."""
     if torch.compiler.is_compiling():

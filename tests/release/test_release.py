@@ -31,7 +31,10 @@ def from_state_dict(name):
 
 @pytest.mark.parametrize("name", layers())
 def test_a_state_dict(name):
-    assert_gives(from_state_dict(name), name)
+    layer = from_state_dict(name)
+    assert_close(step(layer, RESULTS["x"])["out"], RESULTS[name]["out"])
+    layer.router.straight_through = False  # for the same gradients with one expert a token
+    assert_gives(layer, name)
 
 
 @pytest.mark.parametrize("name", [*layers(), "adapted"])
@@ -51,7 +54,7 @@ def test_a_pickled_layer_has_the_attributes_of_a_new_one():
     lora.attach(new["adapted"], rank=2)
     for name, layer in new.items():
         for old, module in zip(stored[name].modules(), layer.modules(), strict=True):
-            assert type(old) is type(module)
+            assert isinstance(module, type(old))
             assert [key for key in vars(module) if not hasattr(old, key)] == []
 
 

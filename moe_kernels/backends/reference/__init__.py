@@ -32,6 +32,7 @@ class ReferenceBackend:
     """See `Backend` for what each method computes."""
 
     fp8 = ReferenceFp8()
+    routing = None
 
     def sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
         return torch.sort(keys.contiguous(), dim=1, descending=descending, stable=True)

@@ -16,6 +16,7 @@ from moe_kernels.backends.triton.gemm import matmuls as portable_matmuls
 from moe_kernels.backends.triton.gemm.scheduler import make_table
 from moe_kernels.backends.triton.launch import INTERPRETED, card
 from moe_kernels.backends.triton.quant.matmuls import PackedMatmuls
+from moe_kernels.backends.triton.routing import TritonRouting
 from moe_kernels.backends.triton.routing.top_k import top_k
 from moe_kernels.backends.triton.sort.plan import MAX_EXPERTS, plan
 from moe_kernels.backends.triton.sort.rows import sort as sort_rows
@@ -47,6 +48,7 @@ class TritonBackend:
     matmuls: ModuleType = portable_matmuls
     fp8 = TritonFp8(fp8_matmuls)
 
+    routing = TritonRouting()
     sort = staticmethod(sort_rows)
     cat = staticmethod(cat.cat)
     top_k = staticmethod(top_k)

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_kernels.backends import get_backend, requested_backend
 from moe_kernels.backends.protocol import sum_dtype
+from moe_kernels.ops.library import light_op, observed
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager:
@@ -21,23 +23,37 @@ def router_logits(x: Tensor, weight: Tensor) -> Tensor:
     return _Logits.apply(x, weight)
 
 
+def routing_kernels(backend: str, device: torch.device) -> Any:
+    """The back end's `FusedRouting`, or None if it has none."""
+    return get_backend(backend, device).routing
+
+
 def _wide_matmul(a: Tensor, b: Tensor) -> Tensor:
-    wide = sum_dtype(a.dtype)
-    if a.dtype == wide or not a.is_cuda:
-        return a.to(wide) @ b.to(wide)
-    if b.dtype == a.dtype:
-        return torch.mm(a, b, out_dtype=wide)
-    # Two 16-bit halves of the small operand spare a float32 copy of the large one. The upper half is
-    # cut off by its bits, because the compiler would cancel a cast down and up again.
-    upper = (b.float().view(torch.int32) & -(1 << 16)).view(wide)
-    product = torch.mm(a, upper.to(a.dtype), out_dtype=wide)
-    return product + torch.mm(a, (b - upper).to(a.dtype), out_dtype=wide)
+    """torch refuses `out_dtype` before sm_80, and for float16 under `allow_fp16_accumulation`."""
+    nvidia = a.is_cuda and torch.version.hip is None
+    if nvidia and a.dtype == b.dtype == torch.bfloat16 and torch.cuda.get_device_capability(a.device)[0] >= 8:
+        return torch.mm(a, b, out_dtype=torch.float32)
+    return a.to(sum_dtype(a.dtype)) @ b.to(sum_dtype(a.dtype))
+
+
+def _project(x: Tensor, weight: Tensor, backend: str) -> Tensor:
+    if torch.float64 not in (x.dtype, weight.dtype) and (kernels := routing_kernels(backend, x.device)):
+        return kernels.logits(x, weight)
+    with _without_autocast(x.device):
+        return _wide_matmul(x, weight.T)
+
+
+_project_op = light_op("router_logits")(_project)
+
+
+@torch.library.register_fake(_project_op)
+def _(x: Tensor, weight: Tensor, backend: str) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0], dtype=sum_dtype(x.dtype))
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
     """`router_logits` without its gradient."""
-    with _without_autocast(x.device):
-        return _wide_matmul(x, weight.T)
+    return (_project_op if observed(x, weight) else _project)(x, weight, requested_backend())
 
 
 def project_backward(
