@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,15 +31,24 @@ class _Registry(OrderedDict):
 class _BeforeExperts:
     """A hook on the experts' parent, which runs before FSDP's hooks on the experts themselves."""
 
-    experts: nn.Module
+    experts: Any
 
     def __call__(self, parent: nn.Module, arguments: tuple) -> None:
         if isinstance(self.experts, FSDPModule):
             keep_routing_weights(self.experts)
-        elif getattr(parent, "_is_fsdp_managed_module", False) and torch.is_grad_enabled():
-            trained = [parameter for parameter in self.experts.parameters() if parameter.requires_grad]
-            if trained and self.experts.dispatcher.mesh.size() < dist.get_world_size():  # type: ignore[union-attr]
-                raise RuntimeError(
-                    "other ranks hold the same experts, and nothing averages their gradients: call "
-                    'fully_shard(layer.experts, mesh=mesh["dp"]) before fully_shard(layer), for each layer'
-                )
+        elif getattr(parent, "_is_fsdp_managed_module", False) and (reason := self._missed(arguments)):
+            raise RuntimeError(
+                f'{reason}: call fully_shard(layer.experts, mesh=mesh["dp"]) before fully_shard(layer), '
+                'on a mesh with the axes ("dp", "ep")'
+            )
+
+    def _missed(self, arguments: tuple) -> str | None:
+        """What the experts lack, now that FSDP has passed them over."""
+        trains = torch.is_grad_enabled() and any(p.requires_grad for p in self.experts.parameters())
+        if trains and self.experts.dispatcher.mesh.size() < dist.get_world_size():
+            return "other ranks hold the same experts, and nothing averages their gradients"
+        for x in arguments[:1]:
+            narrower = x.dtype.itemsize < self.experts.down_proj.dtype.itemsize
+            if narrower and not torch.is_autocast_enabled(x.device.type):
+                return f"the tokens are in {x.dtype}, and no MixedPrecisionPolicy casts the experts"
+        return None

@@ -188,6 +188,11 @@ def check_mixed_precision():
     out.sum().backward()
     assert whole(layer.router.weight.grad).any()
 
+    layer = expert_parallel(MoELayer(H, 4, 4, 2), world)
+    fully_shard(layer, mesh=world, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    with pytest.raises(RuntimeError, match=r"no MixedPrecisionPolicy casts the experts: call fully_shard"):
+        layer(torch.randn(5, H))
+
 
 def test_a_mixed_precision_policy_leaves_the_routing_weights_in_float32(ranks):
     ranks(2, check_mixed_precision)
