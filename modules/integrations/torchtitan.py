@@ -20,6 +20,7 @@ from moe_kernels import ClampedSwiGLU
 from moe_kernels.backends.activation import Activation
 from moe_kernels.experts.activations import resolve_activation
 from moe_kernels.experts.experts import Experts
+from moe_kernels.experts.fp8 import check_precision
 from moe_kernels.experts.projection import Projection
 
 # The linears that are a weight and perhaps a bias. Another's `forward` would be skipped, such as LoRA's.
@@ -34,6 +35,7 @@ class FusedRoutedExperts(RoutedExperts):
         """The options are `expert_ffn`'s."""
 
         low_memory: bool = False
+        precision: str | None = None
 
     def __init__(self, config: Config) -> None:
         for linear in (config.w13, config.w2):
@@ -45,8 +47,9 @@ class FusedRoutedExperts(RoutedExperts):
                     f"fused_experts takes plain grouped linears, got {kind.__qualname__}: "
                     "leave out the override, or the transform that quantizes or adapts the experts"
                 )
+        check_precision(config.precision)
         super().__init__(config)
-        self.low_memory = config.low_memory
+        self.low_memory, self.precision = config.low_memory, config.precision
 
     def forward(
         self,
@@ -76,8 +79,8 @@ class FusedRoutedExperts(RoutedExperts):
     def on_sorted(self, rows: Tensor, group_ends: Tensor) -> Tensor:
         """The experts on `rows [R, H]`. Like torchtitan's own, they compute in bfloat16."""
         with spmd.no_typecheck():
-            activation = _activation(self.activation_fn)
-            experts = Experts(_read(self.w13), _read(self.w2), activation, low_memory=self.low_memory)
+            up, down, activation = _read(self.w13), _read(self.w2), _activation(self.activation_fn)
+            experts = Experts(up, down, activation, low_memory=self.low_memory, precision=self.precision)
             out = experts.sorted(rows.bfloat16(), group_ends).type_as(rows)
         if spmd.is_type_checking():
             spmd.assert_type_like(out, rows)

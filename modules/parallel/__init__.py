@@ -19,6 +19,9 @@ __all__ = ["clip_grad_norm_", "expert_parallel"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
+# `save_pretrained` calls this on every rank. transformers' own gathers only what transformers has sharded.
+_SAVE_HOOK = "gather_sharded_state_dict_for_save"
+
 
 def expert_parallel(
     model: Model, mesh: DeviceMesh, *, chunks: int = 1, rows_per_peer: int | None = None
@@ -65,6 +68,9 @@ def expert_parallel(
         experts.dispatcher = AllToAll(mesh, chunks, rows_per_peer)
         prepare_for_fsdp(experts, model.get_submodule(name.rpartition(".")[0]) if name else None)
         use_our_step(experts)
+    for module in model.modules():
+        if hasattr(type(module), _SAVE_HOOK):
+            setattr(module, _SAVE_HOOK, _gather_for_saving)
     return model
 
 
@@ -100,3 +106,13 @@ def _shard(whole: Tensor, mesh: DeviceMesh) -> nn.Parameter:
     elif not isinstance(shard, DTensor):
         shard = distribute_tensor(shard, mesh, [Shard(0)])
     return nn.Parameter(shard, whole.requires_grad)
+
+
+def _gather_for_saving(model: nn.Module, state: dict, config: Any, *, save_on_this_rank: bool = True) -> dict:
+    """Whole tensors, one at a time, kept only in the CPU memory of the rank that writes them."""
+    whole = {}
+    for key, value in state.items():
+        tensor = value.full_tensor() if isinstance(value, DTensor) else value
+        if save_on_this_rank:
+            whole[key] = tensor.cpu() if isinstance(value, DTensor) else tensor
+    return whole

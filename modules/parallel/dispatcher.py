@@ -49,14 +49,15 @@ class AllToAll:
         # Ids count from 1, as a padding row is all zeros. As floats they are exact up to 2^24.
         ids, wide = as_matrix(expert_ids), sum_dtype(dtype)
         choices = torch.cat([ids.clamp(-1, count).to(wide) + 1, as_matrix(topk_weights).to(wide)], dim=1)
-        cargo = Cargo(as_matrix(x).to(dtype), choices, [])
+        tokens = as_matrix(x).to(dtype)
+        cargo = Cargo(tokens, choices, experts.cast_tokens(tokens))
         experts, exchange, slots = self._send(experts, cargo, owners(ids, count, ranks))
         extra = None if shared is None else shared(x)
         for chunk, max_rows in enumerate(slots):
-            rows, choices, _ = exchange.receive(chunk)
+            rows, choices, cast = exchange.receive(chunk)
             ids, weights = choices.tensor_split(2, dim=1)
             own_ids = ids.int() - (first + 1)  # those of other ranks fall out of range, and mean "no expert"
-            exchange.reply(chunk, experts.routed(rows, own_ids, weights, max_rows))
+            exchange.reply(chunk, experts.routed(rows, own_ids, weights, max_rows, tuple(cast)))
         out = exchange.collect(x.shape)
         return out if extra is None else out + extra
 

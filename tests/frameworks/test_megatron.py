@@ -269,6 +269,19 @@ def test_checkpoints_go_both_ways_and_reshard(ranks, tmp_path, first, second, by
     ranks(2, check_checkpoint, tmp_path, first, second, by_expert, gated)
 
 
+def check_fp8():
+    with megatron():
+        with pytest.raises(ValueError, match="give FusedExperts precision='fp8'"):
+            build(FusedExperts, late={"fp8": "e4m3"})
+        got, want = step(build(partial(FusedExperts, precision="fp8"))), step(build(THEIRS))
+    for name in want:
+        assert 0.02 < (got[name] - want[name]).norm() / want[name].norm() < 0.12, name
+
+
+def test_fp8_is_our_recipe_and_near_megatron_s_float32(ranks):
+    ranks(1, check_fp8)
+
+
 def check_refusal():
     with megatron(), pytest.raises(ValueError, match="does not support moe_mlp_glu_interleave_size=32"):
         build(FusedExperts, late={"moe_mlp_glu_interleave_size": 32})

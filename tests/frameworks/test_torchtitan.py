@@ -106,6 +106,14 @@ def test_the_step_follows_the_policy_for_recomputation(recompute, device):
     assert_same(got, step(theirs, device))
 
 
+@pytest.mark.filterwarnings("ignore:.*slower reference back end")
+def test_fp8_is_near_torchtitan_s_bfloat16(device):
+    theirs, ours = build_both(experts_config(), device, OVERRIDE + '={"precision": "fp8"}')
+    got, want = step(ours, device), step(theirs, device)
+    for name in want:
+        assert 0.02 < (got[name] - want[name]).norm() / want[name].norm() < 0.12, name
+
+
 def test_it_compiles_to_one_graph(device):
     theirs, ours = build_both(experts_config(), device)
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")

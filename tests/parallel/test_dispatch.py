@@ -175,6 +175,7 @@ def test_the_triton_kernels_take_the_shortened_plans(ranks, device):
 def test_every_case_on_the_gpu(ranks, cards):
     for options in OPTIONS.values():
         ranks(cards, check_every_case, transport="nccl", device="cuda", **options)
+    ranks(cards, check_fp8, transport="nccl", device="cuda", chunks=2)
 
 
 @pytest.mark.gpu
@@ -206,6 +207,32 @@ def check_traffic():
 
 def test_a_token_goes_to_a_rank_once(ranks):
     ranks(2, check_traffic)
+
+
+def check_fp8(compiler=None, device="cpu", **options):
+    torch.manual_seed(0)  # so every rank has the same tokens, and the mean of their gradients is each one's
+    whole = GroupedExpertFFN(H, I, E, precision="fp8", device=device)
+    experts = expert_parallel(copy.deepcopy(whole), world(device), **options)
+    x, weights = (torch.rand(9, width, device=device, requires_grad=True) for width in (H, K))
+    ids = torch.randint(E, (9, K), device=device)
+
+    def step(call, module):
+        out = call(x, ids, weights)
+        return [out, *torch.autograd.grad(out, [x, weights, *module.parameters()], x.detach().cos())]
+
+    want = step(whole, whole)
+    with recorded_transfers() as sent:
+        got = step(torch.compile(experts, fullgraph=True, backend=compiler) if compiler else experts, experts)
+    want[3:] = (grad.chunk(dist.get_world_size())[dist.get_rank()] for grad in want[3:])
+    for ours, wanted in zip(got, want, strict=True):
+        assert_close(local(ours), wanted, 1e-3)  # FP8 itself is 5% from float32
+    return [(rows.dtype, rows.shape[1]) for rows, splits in sent if splits]
+
+
+def test_in_fp8_tokens_travel_in_8_bits_and_give_one_process_s_result(ranks):
+    for sent in ranks(2, check_fp8, chunks=2):
+        assert sent[:6] == [(torch.uint8, H), (torch.float32, 1), (torch.float32, 2 * K)] * 2
+    ranks(2, check_fp8, "aot_eager", rows_per_peer=9)
 
 
 def check_overlap():

@@ -37,13 +37,13 @@ class Mix:
 MIXES = {
     "a sharded load": Mix(sharded_load=True, options={"chunks": 2}),
     "transposed weights with biases, adapters first": Mix("gpt_oss", adapters="before"),
-    "a packed load, then adapters": Mix(
-        sharded_load=True, packed="nf4", adapters="after", options={"chunks": 2}
+    "a packed load, then adapters, in FP8": Mix(
+        sharded_load=True, packed="nf4", adapters="after", fp8=True, options={"chunks": 2}
     ),
     "PEFT over packed experts": Mix(
         packed="int4", adapters="peft before", options={"rows_per_peer": 3 * LENGTH}
     ),
-    "PEFT after a sharded load": Mix(sharded_load=True, adapters="peft after"),
+    "PEFT after a sharded load, in FP8": Mix(sharded_load=True, adapters="peft after", fp8=True),
 }
 
 
@@ -150,6 +150,17 @@ def test_a_mix_equals_one_process_and_reshards(ranks, folders, tmp_path, name):
             files = (torch.load(each / "adapters.pt")["adapters"] for each in (folder, start))
             torch.testing.assert_close(*files, rtol=0, atol=0)
     assert_same([run(mix, folders, load=checkpoint)], want)
+
+
+def check_save_pretrained(folders, folder):
+    build(MIXES["a sharded load"], folders, degree=2).save_pretrained(folder / "qwen3_moe")
+
+
+def test_save_pretrained_writes_the_whole_model(ranks, folders, tmp_path):
+    ranks(4, check_save_pretrained, folders, tmp_path)
+    torch.testing.assert_close(
+        *(build(Mix(), each).state_dict() for each in (tmp_path, folders)), rtol=0, atol=0
+    )
 
 
 def check_meta_model(folders, checkpoint):

@@ -206,6 +206,9 @@ def initialise_from_meta(degree):
     for layer in model.layers:
         layer.reset_parameters()
     assert model.layers[0].experts.down_proj.to_local().shape == (2, H, 4)
+    for name, parameter in model.layers.named_parameters():
+        if parameter.dim() == 2 and not name.endswith("bias"):  # the routers and the shared expert
+            assert len(whole(parameter).unique(dim=0)) == len(parameter), name
     return torch.cat([whole(layer.experts.down_proj) for layer in model.layers]), torch.rand(())
 
 

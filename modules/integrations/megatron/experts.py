@@ -14,20 +14,21 @@ from moe_kernels import ClampedSwiGLU
 from moe_kernels.backends.activation import Activation
 from moe_kernels.experts.activations import resolve_activation
 from moe_kernels.experts.experts import Experts
+from moe_kernels.experts.fp8 import check_precision
 from moe_kernels.modules.integrations.megatron.checkpoint import sharded_linear
 from moe_kernels.modules.integrations.megatron.linear import StackedLinear
 
 _GATED = {F.silu: "swiglu", F.gelu: "geglu", F.relu: "reglu"}
 _UNGATED = {F.silu: "silu", F.gelu: "gelu", F.relu: "relu", squared_relu: "relu2"}
 _SIGMOID_SLOPES = {F.silu: 1.0, quick_gelu: 1.702}  # these are x * sigmoid(slope * x)
-_UNSUPPORTED = ("fp8", "fp4", "moe_mlp_glu_interleave_size", "activation_func_tanh_clamp_scale")
+_UNSUPPORTED = ("fp4", "moe_mlp_glu_interleave_size", "activation_func_tanh_clamp_scale")
 
 
 class FusedExperts(MegatronModule):
     """Stands where `TEGroupedMLP` or `SequentialMLP` stood, and shares their distributed checkpoints.
 
     Args:
-        low_memory: as in `expert_ffn`. Bind it with `functools.partial`.
+        low_memory, precision: as in `expert_ffn`. Bind them with `functools.partial`.
     """
 
     def __init__(
@@ -38,9 +39,11 @@ class FusedExperts(MegatronModule):
         pg_collection: Any,
         name: str | None = None,
         low_memory: bool = False,
+        precision: str | None = None,
     ) -> None:
         super().__init__(config=config)
-        _check(config)
+        _check(config, precision)
+        self.precision = precision
         self.activation, self.low_memory, self.groups = _activation(config), low_memory, pg_collection
         self.tp_group = pg_collection.expt_tp
         hidden, ffn = config.moe_latent_size or config.hidden_size, config.moe_ffn_hidden_size
@@ -58,7 +61,7 @@ class FusedExperts(MegatronModule):
         """The weighted results for `rows [R, H]`, and no bias, since that is in them."""
         group_ends = tokens_per_expert.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
         up, down = self.linear_fc1.read(), self.linear_fc2.read()
-        experts = Experts(up, down, self.activation, low_memory=self.low_memory)
+        experts = Experts(up, down, self.activation, low_memory=self.low_memory, precision=self.precision)
         if self.config.moe_apply_probs_on_input:
             return experts.sorted((permuted_probs[:, None] * rows).to(rows.dtype), group_ends), None
         return experts.sorted(rows, group_ends, permuted_probs), None
@@ -81,7 +84,12 @@ class FusedExperts(MegatronModule):
         return entries
 
 
-def _check(config: Any) -> None:
+def _check(config: Any, precision: str | None) -> None:
+    check_precision(precision)
+    if config.fp8 and precision is None:
+        raise ValueError(
+            "the config's fp8 is TransformerEngine's: give FusedExperts precision='fp8' for ours"
+        )
     for name in _UNSUPPORTED:
         if getattr(config, name):
             raise ValueError(f"FusedExperts does not support {name}={getattr(config, name)!r}")
