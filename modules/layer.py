@@ -110,22 +110,18 @@ class MoELayer(nn.Module):
             expert_ids: `[..., K]`, ids recorded earlier for the router to replay.
         """
         real = real_tokens(x, mask)
-        if (
-            self.shared is not None or self.router_state is not None
-        ):  # TopKRouter and the experts skip padding
+        # TopKRouter and the experts skip padding by themselves.
+        if self.shared is not None or self.router_state is not None:
             x = fill_padding(x, real)
         routing = self._route(x, mask, expert_ids)
         if self.router_state is not None:
             routing = self._enter(self.router_state, x, routing, real)
         keep_routing_weights(self.experts)
-        if (
-            getattr(self.experts, "dispatcher", None) is not None
-        ):  # it runs the shared expert while tokens travel
-            out = self.experts(x, routing.expert_ids, routing.weights, self.shared)
-        else:
-            out = self.experts(x, routing.expert_ids, routing.weights)
-            out = out if self.shared is None else out + self.shared(x)
-        return out if self.shared is None else fill_padding(out, real)
+        if self.shared is None:
+            return self.experts(x, *routing[:2])
+        if getattr(self.experts, "dispatcher", None) is None:
+            return fill_padding(self.experts(x, *routing[:2]) + self.shared(x), real)
+        return fill_padding(self.experts(x, *routing[:2], self.shared), real)  # it runs while tokens travel
 
     def _route(self, x: Tensor, mask: Tensor | None, expert_ids: Tensor | None) -> Routing:
         options = {} if expert_ids is None else {"expert_ids": expert_ids}
@@ -138,8 +134,8 @@ class MoELayer(nn.Module):
 
     def _enter(self, state: RouterState, x: Tensor, routing: Routing, real: Tensor | None) -> Routing:
         """Do for another router what `TopKRouter` does for itself."""
-        ids, weights, _, loss = routing
-        check_shapes(x=(x, "... H"), expert_ids=(ids, "... K"), weights=(weights, "... K"))
+        ids, topk_weights, _, loss = routing
+        check_shapes(x=(x, "... H"), expert_ids=(ids, "... K"), weights=(topk_weights, "... K"))
         check_dtype("expert_ids", ids.dtype, INDICES)
         if loss is not None and not (isinstance(loss, Tensor) and loss.dim() == 0):
             raise ValueError(f"the router's loss must be a scalar tensor, got {getattr(loss, 'shape', loss)}")
@@ -147,7 +143,7 @@ class MoELayer(nn.Module):
         counts = slots_per_expert(as_matrix(ids), self.num_experts).sum(0)
         state.follow(ids.device)
         state.add_counts(counts, counts)
-        return Routing(ids, weights if loss is None else state.losses.add(weights, loss))
+        return Routing(ids, topk_weights if loss is None else state.losses.add(topk_weights, loss))
 
 
 def _check_fit(router: nn.Module, **sizes: int) -> None:

@@ -82,7 +82,7 @@ class RouterLosses:
             if differentiable:
                 topk_weights, loss = _Join.apply(topk_weights, loss, self)
             self.record(loss.detach(), loss if differentiable else None, grad_enabled)
-        elif not torch.compiler.is_exporting():
+        elif not engine.is_exporting():
             if differentiable:
                 topk_weights, loss = _CompiledJoin.apply(topk_weights, loss, self.handle)
                 self.edge.add_(loss)
@@ -254,7 +254,8 @@ def _collect_in_graph(routers: list[RouterLosses]) -> Tensor:
     unread = [[graph for graph in (*r.unread.values(), r.edge) if graph.requires_grad] for r in routers]
     if any(unread):
         for router, graphs in zip(routers, unread, strict=True):
-            router.read, router.unread, router.edge = graphs, {}, _new_edge_op(router.handle, router.order)
+            router.read, router.unread = [_total(graphs, routers)] if graphs else [], {}
+            router.edge = _new_edge_op(router.handle, router.order)
     edges = _total([graph for router in routers for graph in router.read], routers)
     return value + (edges - edges.detach())
 

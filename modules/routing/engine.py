@@ -16,6 +16,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_exporting() -> bool:
+    """In torch 2.11 the compiler takes `torch.compiler.is_exporting()` for True in any graph."""
+    return torch.compiler._is_exporting_flag
+
+
 def enclosing_node() -> Any:
     """The node of the `autograd.Function` whose forward is running and will get a backward pass, or None.
 
