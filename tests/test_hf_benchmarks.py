@@ -22,4 +22,9 @@ def test_transformers_step(capsys):
 def test_lora(capsys):
     pytest.importorskip("peft")
     import_module("benchmarks.lora").main([*QUICK, "--checkpointing"])
-    assert timed(capsys.readouterr().out) == ["PEFT on grouped_mm", "PEFT on moe_kernels", "lora.attach"]
+    assert timed(capsys.readouterr().out) == [
+        "PEFT on grouped_mm",
+        "PEFT on moe_kernels",
+        "lora.accelerate",
+        "lora.attach",
+    ]

@@ -144,6 +144,7 @@ def test_a_packed_model_resumes_and_reopens_with_its_adapters(tmp_path):
     trainer(model, tmp_path, save_steps=1).train()
     trainer(resumed, tmp_path, save_strategy="no").train(str(tmp_path / "checkpoint-1"))
     assert_close(logits(resumed), logits(model))
+    assert_close(logits(hf.load_packed(tmp_path / "checkpoint-2")), logits(model), 1e-4)
 
 
 def test_the_merged_checkpoint_holds_all_of_pefts_adapter(tmp_path):

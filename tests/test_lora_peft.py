@@ -19,13 +19,14 @@ from tests.adapted import (
     beside_peft,
     differ,
     learnt,
+    load_model,
     logits,
     on_attention,
     on_experts,
     peft,
     trained,
 )
-from tests.hf_models import assert_same, experts_of, results, trainer
+from tests.hf_models import FAMILIES, assert_same, experts_of, results, strengthen, tiny_model, trainer
 from tests.oracle import assert_close
 from tests.test_lora import assert_refused
 
@@ -191,6 +192,17 @@ def test_our_file_beside_pefts_folder_counts_once(peft_first, merged_first, tmp_
     assert all(p.requires_grad == ("lora" in name) for name, p in other.named_parameters())
 
 
+def test_peft_takes_in_the_adapters_that_from_pretrained_opened(tmp_path):
+    model = base()
+    lora.attach(model, 3)
+    trained(model).save_pretrained(tmp_path)
+    second = peft.get_peft_model(load_model(tmp_path), on_attention())
+    assert_close(logits(second), logits(model), 1e-4)
+    trained(second).save_pretrained(tmp_path / "second")
+    for saved in load_model(tmp_path / "second"), peft.AutoPeftModel.from_pretrained(tmp_path / "second"):
+        assert_close(logits(saved), logits(second), 1e-4)
+
+
 def test_a_state_dict_without_peft_loads_into_the_wrappers():
     source, model = base(), beside_peft(base(), True, on_attention(target_modules=["lm_head"]))
     lora.attach(source, 3, alpha=5)
@@ -232,6 +244,12 @@ def test_what_peft_could_not_save_is_refused(config, match, peft_first):
         assert_refused(model, ValueError, match, lambda: peft.get_peft_model(model, config()))
 
 
+def test_our_file_does_not_overwrite_pefts_own_adapters(tmp_path):
+    lora.save(beside_peft(base(), True), tmp_path / "a.pt")
+    model = trained(peft.get_peft_model(base(), on_experts()))
+    assert_refused(model, ValueError, "two adapters", lambda: lora.load(model, tmp_path / "a.pt"))
+
+
 def test_a_selection_bias_that_peft_would_lose_is_refused():
     def layer():
         return MoELayer(16, 12, 4, 2, shared_ffn_size=4, router=TopKRouter(16, 4, 2, bias_step=1e-3))
@@ -240,6 +258,16 @@ def test_a_selection_bias_that_peft_would_lose_is_refused():
     assert_refused(model, ValueError, "router.selection_bias", lambda: lora.accelerate(model))
     model = peft.get_peft_model(layer(), on_attention(target_modules=["shared.down_proj"]))
     assert_refused(model, ValueError, "router.selection_bias", lambda: lora.attach(model, 2))
+
+
+@pytest.mark.skipif("mistral_large4" not in FAMILIES, reason="needs a later transformers")
+def test_names_that_peft_changes_on_loading(tmp_path):
+    model = strengthen(tiny_model("mistral_large4")).eval()
+    other = peft.get_peft_model(copy.deepcopy(model), on_experts(target_modules=[]))
+    assert_refused(other, ValueError, "renames", lambda: lora.accelerate(other))
+    lora.attach(model, 3)
+    trained(model).save_pretrained(tmp_path)
+    assert_close(type(model).from_pretrained(tmp_path)(IDS)[0], model(IDS)[0], 1e-4)
 
 
 def test_accelerate_needs_peft():

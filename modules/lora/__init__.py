@@ -46,7 +46,7 @@ def attach(
     check_factors(alpha=alpha, positive=True)
     check_dtype("dtype", dtype, FLOATS)
     sites = install.adaptable_sites(model)
-    hosts = Hosts(sites)
+    hosts = Hosts(model, sites)
     if install.was_attached(hosts, sites):
         for site in sites:
             if site.rank != rank or abs(site.alpha - alpha) > 1e-6 * alpha:
@@ -54,7 +54,7 @@ def attach(
                     f"model was loaded with adapters of rank {site.rank} and alpha {site.alpha:g}: "
                     "pass those to go on training them, or merge them first"
                 )
-        install.reopen(model, hosts, sites, dtype, freeze_rest)
+        install.reopen(model, hosts, sites, freeze_rest, dtype)
     else:
         install.check_free(hosts, sites)
         adapters = {site: install.new_adapter(hosts, site, rank, alpha, dtype) for site in sites}
@@ -68,14 +68,15 @@ def accelerate(model: nn.Module) -> None:
     A transformers model is switched to `experts_implementation="moe_kernels"`.
     """
     sites = install.adaptable_sites(model)
-    if (host := Hosts(sites).peft) is None:
+    if (host := Hosts(model, sites).peft) is None:
         raise ValueError("model has no PEFT adapter: call get_peft_model first, or use lora.attach")
     from moe_kernels.modules.integrations.peft import handover
 
     sites = handover.sites_in(host, sites)
     for site in sites:
         install.check_dtype(site)
-    handover.check_biases(host)
+    if not all(config.inference_mode for config in host.peft_config.values()):
+        handover.check_saved(host, [site for site in sites if site.wrapper])
     handover.link(host, sites)
     for site in sites:
         use_our_step(site.experts)
@@ -102,17 +103,19 @@ def save(model: nn.Module, path: str | os.PathLike) -> None:
 def load(model: nn.Module, path: str | os.PathLike, *, freeze_rest: bool = True) -> None:
     """Read a file of `save` into `model`. If it has no adapters, attach them as `attach` does."""
     content, sites, state = file.read(path), install.adaptable_sites(model), named_state(model)
-    _check_fit(content, sites, state, path)
-    stored, hosts = content.adapters, Hosts(sites)
-    if not any(site.is_adapted for site in sites):
+    stored, hosts = content.adapters, Hosts(model, sites)
+    reopened = install.was_attached(hosts, sites)
+    if is_new := not reopened and not any(site.is_in_step for site in sites):
         install.check_free(hosts, sites)
+    _check_fit(content, sites, state, path)
+    if is_new:
         adapters = {
             site: install.filled(hosts, site, stored[site.name], stored[site.name].a.dtype) for site in sites
         }
         install.install(model, hosts, adapters, freeze_rest)
     else:
-        if install.was_attached(hosts, sites):
-            install.reopen(model, hosts, sites, stored[sites[0].name].a.dtype, freeze_rest)
+        if reopened:
+            install.reopen(model, hosts, sites, freeze_rest, stored[sites[0].name].a.dtype)
         for site in install.adaptable_sites(model):
             site.write(stored[site.name])
     for name, tensor in content.state.items():
@@ -150,7 +153,7 @@ def merge(model: nn.Module, *, max_loss: float = merging.MAX_LOSS) -> None:
     """
     check_factors(max_loss=max_loss)
     sites = adapted_sites(model)
-    hosts = Hosts(sites)
+    hosts = Hosts(model, sites)
     if pefts := [site for site in sites if site.adapter is None]:
         from moe_kernels.modules.integrations.peft import handover
 
@@ -178,7 +181,7 @@ def export(
     check_choice("layout", layout, ("peft", "vllm", "merged"))
     check_factors(max_loss=max_loss)
     sites = install.adaptable_sites(model)
-    if (host := Hosts(sites).peft) is None:
+    if (host := Hosts(model, sites).peft) is None:
         adapted_sites(model)
     if layout == "merged":
         from moe_kernels.modules.integrations.transformers.merged import write_merged

@@ -14,7 +14,7 @@ from moe_kernels.modules.lora.sites import Site, is_from
 
 
 class Hosts:
-    """What holds the experts of `sites`.
+    """What holds the experts of `sites`, in `model` or around it.
 
     Attributes:
         peft: the model that PEFT has put its layers into, or None.
@@ -23,13 +23,14 @@ class Hosts:
         ddp: whether `DistributedDataParallel` has taken its list of parameters.
     """
 
-    def __init__(self, sites: list[Site]) -> None:
+    def __init__(self, model: nn.Module, sites: list[Site]) -> None:
         pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
         ddp, experts = nn.parallel.DistributedDataParallel, {site.experts for site in sites}
-        modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
+        tracked = (found for found in gc.get_objects() if issubclass(type(found), nn.Module))
+        modules = {id(module): module for module in (*model.modules(), *tracked)}  # `gc.freeze` hides some
         around = [
             module
-            for module in modules
+            for module in modules.values()
             if isinstance(module, (pretrained, ddp)) or vars(module).keys() & {"peft_config", "_peft_config"}
             if "_modules" in vars(module) and not experts.isdisjoint(module.modules())
         ]

@@ -20,6 +20,8 @@ from moe_kernels.modules.shards import is_sharded, local
 from moe_kernels.ops.checks import FLOATS
 from moe_kernels.quant.packed import PackedWeight
 
+_PROMPTS = "PEFT's prompt learning saves no adapters: train and merge the experts' before it"
+
 
 def adaptable_sites(model: nn.Module) -> list[Site]:
     """The sites of a model that has experts."""
@@ -41,14 +43,16 @@ def check_free(hosts: Hosts, sites: list[Site]) -> None:
     if hosts.peft is not None:
         _handover().check_unwrapped(hosts.peft, sites)
     if hosts.learns_prompts:
-        raise ValueError("PEFT's prompt learning saves no adapters: train and merge the experts' before it")
+        raise ValueError(_PROMPTS)
     if hosts.ddp:
         raise ValueError("DistributedDataParallel would not reduce new adapters' gradients: attach before it")
     for site in sites:
         check_dtype(site)
+        if site.stored.dim() != 3:
+            raise ValueError(f"{site.target} has been flattened and split over the ranks: attach before that")
         if hasattr(site.experts, "_is_fsdp_managed_module") and not is_sharded(site.stored):
             raise ValueError(
-                f"FSDP holds {site.target} flat or gathered, and would not reduce the gradients of a new "
+                f"FSDP holds {site.target} gathered, and would not reduce the gradients of a new "
                 "adapter: attach before FSDP, or after fully_shard and before the first forward pass"
             )
 
@@ -100,14 +104,16 @@ def _train(sites: list[Site]) -> None:
 
 def was_attached(hosts: Hosts, sites: list[Site]) -> bool:
     """Whether PEFT or transformers has just opened a folder with adapters that `attach` once made."""
-    if hosts.peft is None or not all(site.wrapper and site.side not in vars(site.experts) for site in sites):
+    if hosts.peft is None or not all(site.wrapper and not site.is_in_step for site in sites):
         return False
     handover = _handover()
     config = hosts.peft.peft_config[handover.active_adapter(hosts.peft)]
     return all(handover.came_from_attach(config, s.target) for s in handover.sites_in(hosts.peft, sites))
 
 
-def reopen(model: nn.Module, hosts: Hosts, sites: list[Site], dtype: torch.dtype, freeze_rest: bool) -> None:
+def reopen(
+    model: nn.Module, hosts: Hosts, sites: list[Site], freeze_rest: bool, dtype: torch.dtype = torch.float32
+) -> None:
     """Bring the adapters that `was_attached` finds back to the form in which they were trained."""
     handover, host = _handover(), hosts.peft
     sites, (config, *others) = handover.sites_in(host, sites), host.peft_config.values()
@@ -136,5 +142,10 @@ def notice_peft(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """torch calls this whenever a module gets a child, which is how PEFT begins to adapt a model."""
     if name not in ("model", "base_model") or child is None or not is_from(parent, "peft"):
         return
-    if any(isinstance(module, Adapter) for module in child.modules()):
-        _handover().join_on_injection(parent)
+    has_ours = any(isinstance(module, Adapter) for module in child.modules())
+    if name == "base_model" and has_ours:  # no tuner has taken them in
+        raise ValueError(_PROMPTS)
+    if name == "model" and (has_ours or vars(child).get("_hf_peft_config_loaded")):
+        from moe_kernels.modules.integrations.peft.injection import watch
+
+        watch(parent, child)

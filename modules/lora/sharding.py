@@ -41,7 +41,7 @@ class Sharding(NamedTuple):
         from torch.distributed.tensor import DTensor, Partial, Replicate
 
         if not is_sharded(factor):
-            factor = DTensor.from_local(factor.contiguous(), self.mesh, run_check=False)
+            factor = DTensor.from_local(factor, self.mesh, run_check=False)
         gathered = factor.redistribute(placements=self._placements(Replicate()))
         return _DivideGradient.apply(
             gathered.to_local(grad_placements=self._placements(Partial())), self.batches

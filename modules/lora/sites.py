@@ -62,6 +62,11 @@ class Site(NamedTuple):
     def is_adapted(self) -> bool:
         return self.adapter is not None or (self.wrapper is not None and bool(active_names(self.wrapper)))
 
+    @property
+    def is_in_step(self) -> bool:
+        """Whether the step looks here: for our adapter, or for PEFT's after `accelerate`."""
+        return hasattr(self.experts, self.side)
+
     def parameters(self) -> tuple[Tensor, Tensor]:
         """The two that are trained, in their holder's layout."""
         if (adapter := self.adapter) is not None:

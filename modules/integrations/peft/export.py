@@ -12,13 +12,12 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from moe_kernels.modules.integrations.peft import handover
+from moe_kernels.modules.integrations.peft.keys import PREFIX, stored_prefix
 from moe_kernels.modules.integrations.peft.vllm import vllm_adapter
 from moe_kernels.modules.lora.adapter import Factors
-from moe_kernels.modules.lora.sites import Site, adapted_sites, plain_model
+from moe_kernels.modules.lora.sites import Site, adapted_sites, find_sites, plain_model
 from moe_kernels.modules.lora.state import trained_state
 from moe_kernels.modules.shards import is_sharded
-
-PREFIX = "base_model.model."
 
 
 def write_adapter(model: nn.Module, host: Any, folder: str | os.PathLike, for_vllm: bool) -> None:
@@ -32,7 +31,9 @@ def write_adapter(model: nn.Module, host: Any, folder: str | os.PathLike, for_vl
     if for_vllm:
         config, tensors = vllm_adapter(model)
     elif host is None:
-        config, tensors = peft_adapter({site: site.read() for site in adapted_sites(model)})
+        config, tensors = peft_adapter(model, {site: site.read() for site in adapted_sites(model)})
+    elif any(site.adapter for site in find_sites(host)):  # release 0.1.0 pickled such models
+        raise ValueError("the experts' adapters are not part of PEFT's: lora.save them, and lora.load anew")
     else:
         name = handover.active_adapter(host)
         config = copy.deepcopy(host.peft_config[name])
@@ -42,15 +43,15 @@ def write_adapter(model: nn.Module, host: Any, folder: str | os.PathLike, for_vl
         write_folder(config, tensors, folder)
 
 
-def peft_adapter(factors: dict[Site, Factors]) -> tuple[LoraConfig, dict[str, Tensor]]:
+def peft_adapter(model: nn.Module, factors: dict[Site, Factors]) -> tuple[LoraConfig, dict[str, Tensor]]:
     """What PEFT would save, had it made these adapters with `target_parameters`."""
     first = next(iter(factors.values()))
     config = LoraConfig(r=first.rank, lora_alpha=first.alpha, target_modules=[])
-    tensors, outer = {}, set()
-    for site in reversed(sorted(factors, key=handover.nesting_order)):
-        path = site.prefix + ("base_layer." if site.experts in outer else "")
-        tensors[f"{path}lora_A.weight"], tensors[f"{path}lora_B.weight"] = factors[site].for_peft()
-        outer.add(site.experts)
+    tensors = {}
+    for site, found in factors.items():
+        inner = "base_layer." if site.side == "lora_up" else ""  # down's wrapper holds up's
+        path = stored_prefix(model, site) + inner
+        tensors[f"{path}lora_A.weight"], tensors[f"{path}lora_B.weight"] = found.for_peft()
     return handover.with_targets(config, {site.target: found for site, found in factors.items()}), tensors
 
 

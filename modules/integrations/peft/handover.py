@@ -7,11 +7,12 @@ import copy
 import re
 from typing import Any
 
-from peft import LoraConfig, LoraModel
+from peft import LoraConfig
 from peft.tuners.lora import layer as peft_layer
 from torch import nn
 from torch.nn.utils import parametrize
 
+from moe_kernels.modules.integrations.peft.keys import check_reloads
 from moe_kernels.modules.integrations.peft.wrapper import link, nested
 from moe_kernels.modules.lora.adapter import Factors
 from moe_kernels.modules.lora.sites import Site, find_sites, remove_adapter
@@ -19,7 +20,7 @@ from moe_kernels.modules.lora.state import moving_biases
 from moe_kernels.modules.shards import local
 from moe_kernels.quant.packed import PackedWeight
 
-_APART = "the experts' adapters cannot join this PEFT adapter, so train and merge one after the other"
+APART = "the experts' adapters cannot join this PEFT adapter, so train and merge one after the other"
 
 
 def pattern(target: str) -> str:
@@ -69,8 +70,9 @@ def sites_in(host: nn.Module, sites: list[Site]) -> list[Site]:
     return [site for site in find_sites(host) if (site.experts, site.side) in wanted]
 
 
-def check_biases(host: nn.Module) -> None:
-    """PEFT saves no buffer of the model that it adapts."""
+def check_saved(host: nn.Module, sites: list[Site]) -> None:
+    """PEFT's file would bring back all that training these sites changes. It holds no buffer."""
+    check_reloads(host, sites)
     if names := moving_biases(host):
         raise ValueError(
             f"update_balance moves {names[0]}, which PEFT would not save: set the routers' bias_step to 0, "
@@ -80,11 +82,11 @@ def check_biases(host: nn.Module) -> None:
 
 def hand_over(host: Any, name: str, factors: dict[Site, Factors]) -> None:
     """Add adapters with these values to PEFT's adapter `name`. An error leaves the host as it was."""
-    _check_joinable(host.peft_config[name])
-    check_biases(host)
+    check_joinable(host.peft_config[name])
+    check_saved(host, list(factors))
     config = with_targets(host.peft_config[name], {site.target: found for site, found in factors.items()})
     outermost: dict[nn.Module, nn.Module] = {}
-    for site in sorted(factors, key=nesting_order):
+    for site in sorted(factors, key=_nesting_order):
         inner = outermost.get(site.experts, site.experts)
         outermost[site.experts] = _wrap(inner, site, name, config, factors[site])
     for parent in list(host.modules()):
@@ -97,18 +99,17 @@ def hand_over(host: Any, name: str, factors: dict[Site, Factors]) -> None:
     link(host, sites_in(host, list(factors)))
 
 
-def _check_joinable(config: Any) -> None:
+def check_joinable(config: Any) -> None:
+    """PEFT could open this configuration again with the experts among its targets."""
     if type(config) is not LoraConfig:
-        raise ValueError(f"{_APART}: only a LoraConfig adapts experts, not {type(config).__name__}")
+        raise ValueError(f"{APART}: only a LoraConfig adapts experts, not {type(config).__name__}")
     if config.init_lora_weights not in (True, False, "gaussian", "eva"):  # the others need a linear layer
-        raise ValueError(f"{_APART}: it has init_lora_weights={config.init_lora_weights!r}")
+        raise ValueError(f"{APART}: it has init_lora_weights={config.init_lora_weights!r}")
 
 
-def nesting_order(site: Site) -> Any:
-    """The order in which PEFT wraps a module's parameters when it opens the saved adapter."""
-    if parametrize.is_parametrized(site.experts):
-        return 0, site.parameter
-    return list(site.experts._parameters).index(site.parameter), ""
+def _nesting_order(site: Site) -> int:
+    """PEFT wraps the up weight first when it opens the saved adapter, but a parametrized module's by name."""
+    return (site.side == "lora_down") != parametrize.is_parametrized(site.experts)
 
 
 def _wrap(inner: nn.Module, site: Site, name: str, config: LoraConfig, factors: Factors) -> nn.Module:
@@ -116,7 +117,7 @@ def _wrap(inner: nn.Module, site: Site, name: str, config: LoraConfig, factors: 
     try:
         wrapper = peft_layer.ParamWrapper(inner, name, site.parameter, config, factors.rank, alpha)
     except ValueError as error:  # DoRA, for one
-        raise ValueError(f"{_APART}: {error}") from error
+        raise ValueError(f"{APART}: {error}") from error
     for matrices, values in zip((wrapper.lora_A, wrapper.lora_B), factors.for_peft(), strict=True):
         # Set directly, because PEFT may be sending every new parameter to the meta device.
         matrices[name]._parameters["weight"] = nn.Parameter(values, not config.inference_mode)
@@ -160,44 +161,6 @@ def take_back(host: Any, sites: list[Site]) -> None:
         # stands for the family's own, which would cut packed weights apart.
         is_packed = any(isinstance(local(site.stored), PackedWeight) for site in find_sites(host))
         host._weight_conversions = [] if is_packed else None
-
-
-def join_on_injection(tuner: Any) -> None:
-    """`tuner` is about to adapt a model that holds our adapters, which it would freeze and never save."""
-    if type(tuner) is not LoraModel:
-        raise ValueError(f"{_APART} (lora.merge): {type(tuner).__name__} does not adapt experts")
-
-    def inject_adapter(host: Any, name: str, **options: Any) -> None:
-        del tuner.inject_adapter
-        _check_joinable(tuner.peft_config[name])  # before PiSSA, say, has rewritten any weight
-        trained = [parameter for parameter in host.parameters() if parameter.requires_grad]
-        tuner.inject_adapter(host, name, **options)
-        host.peft_config = tuner.peft_config
-        try:
-            _join(host, name)
-        except ValueError:
-            tuner.unload()
-            for parameter in trained:
-                parameter.requires_grad_()
-            raise
-
-    tuner.inject_adapter = inject_adapter
-
-
-def _join(host: Any, name: str) -> None:
-    sites, config = [site for site in find_sites(host) if site.adapter], host.peft_config[name]
-    if any(hasattr(site.adapter, "_is_fsdp_managed_module") for site in sites):
-        raise ValueError("FSDP has sharded the experts' adapters already: apply PEFT before FSDP")
-    if not all(site.wrapper and came_from_attach(config, site.target) for site in sites):
-        check_unwrapped(host, sites)
-        hand_over(host, name, {site: site.read() for site in sites})
-        return
-    for site in sites:  # PEFT is opening a folder that holds these same adapters, and loads its values next
-        factors = site.read()
-        remove_adapter(site)
-        if factors.rank == site.rank:
-            site.write(factors)
-    link(host, sites)
 
 
 def check_unwrapped(host: nn.Module, sites: list[Site]) -> None:

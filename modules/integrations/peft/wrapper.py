@@ -105,6 +105,7 @@ class Link:
         a_parts, b_parts = [], []
         for name in names:
             a, b, _ = wrapper.factors(name)
+            b = b.contiguous()  # PEFT keeps the experts innermost, where the tuned kernels need the rank
             if self.sharding is not None:
                 a, b = self.sharding.gather(a), self.sharding.gather(b)
             a_parts.append(a)
@@ -129,7 +130,7 @@ def link(host: nn.Module, sites: list[Site]) -> None:
         known = all(
             type(w) in (peft_layer.ParamWrapper, ParamWrapper) for w in wrappers.get(site.experts, [])
         )
-        if site.wrapper is not None and known and site.side not in vars(site.experts):
+        if site.wrapper is not None and known and not site.is_in_step:
             # Adapters that FSDP has sharded get their gradients reduced by it.
             managed = any(map(is_sharded, site.wrapper.lora_A.parameters()))
             links.append((site, None if managed else site.sharding([host])))

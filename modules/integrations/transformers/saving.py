@@ -52,7 +52,7 @@ def save_pretrained(
         model, save_directory, is_main_process, state_dict, push_to_hub, *args, **options
     )
     if factors and is_writer:
-        config, tensors = peft_adapter(factors)
+        config, tensors = peft_adapter(model, factors)
         config.base_model_name_or_path = os.fspath(folder.resolve())  # other weights may have been trained
         write_folder(config, tensors, folder)
 
@@ -61,9 +61,10 @@ def _saved(site: Site, state_dict: dict | None) -> Factors:
     """A state dict is passed where the parameters are sharded, and perhaps on one rank only."""
     if state_dict is None:
         return site.read()
-    if missing := {f"{site.name}.a", f"{site.name}.b"} - state_dict.keys():
+    values = {key.removeprefix("_orig_mod."): value for key, value in state_dict.items()}  # torch.compile's
+    if missing := {f"{site.name}.a", f"{site.name}.b"} - values.keys():
         raise ValueError(f"state_dict lacks {min(missing)}, so what the experts learnt would be lost")
-    return Factors(whole(state_dict[f"{site.name}.a"]), whole(state_dict[f"{site.name}.b"]), site.alpha)
+    return Factors(whole(values[f"{site.name}.a"]), whole(values[f"{site.name}.b"]), site.alpha)
 
 
 def _remove_earlier_adapters(folder: Path) -> None:
