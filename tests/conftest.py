@@ -1,5 +1,6 @@
 """Every back end that can run here, behind one fixture."""
 
+import gc
 import os
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -45,6 +46,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries' million objects would slow every collection, and every search of them
 
 
 @pytest.fixture

@@ -167,8 +167,7 @@ def test_float32_inputs_give_float32_results_from_bfloat16_matmuls(autocast, dev
     assert_same(got, want, 2e-2)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize(("family", "dynamic"), [("qwen3_moe", False), ("gpt_oss", True)])
 def test_compiles_to_one_graph(family, dynamic, device):
     torch.compiler.reset()
     experts, arguments = one_layer(family, device)

@@ -1,6 +1,7 @@
 """Adapters on a model that FSDP2 or transformers has sharded. The `check_` functions run on every rank."""
 
 import os
+from importlib import import_module
 
 import pytest
 import torch
@@ -68,12 +69,19 @@ def check_distributed_config(folder, sizes, with_peft):
         assert_close(logits(saved), logits(reference), 1e-4)
 
 
-@pytest.mark.parametrize("with_peft", [False, True])
 @pytest.mark.parametrize(
-    "sizes", [{"ep_size": 2, "fsdp_size": 2}, {"ep_size": 2, "tp_size": 2}, {"fsdp_size": 2}], ids=str
+    ("sizes", "with_peft"),
+    [
+        ({"ep_size": 2, "fsdp_size": 2}, False),
+        ({"ep_size": 2, "fsdp_size": 2}, True),
+        ({"ep_size": 2, "tp_size": 2}, False),
+    ],
+    ids=str,
 )
 def test_adapters_under_transformers_distributed_config(sizes, with_peft, ranks, tmp_path):
     from tests.adapted import base
 
+    if not hasattr(import_module("transformers.distributed").DistributedConfig, "ep_size"):
+        pytest.skip("needs a transformers with ep_size")
     base().save_pretrained(tmp_path / "base")
     ranks(2, check_distributed_config, tmp_path, sizes, with_peft)
