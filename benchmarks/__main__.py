@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from benchmarks import report
-from benchmarks.experts import LOW_MEMORY, expert_cases, layer_cases, sweep_cases
-from benchmarks.measure import BOUND, OURS, Case, WrongResultError, measure
+from benchmarks.experts import LOW_MEMORY, adapter_cases, expert_cases, layer_cases, sweep_cases
+from benchmarks.measure import BOUND, FROZEN, OURS, Case, WrongResultError, measure
 from benchmarks.options import require_positive
 from benchmarks.primitives import primitive_cases
 from benchmarks.shapes import CORE_SHAPES, FIELDS, SHAPES, parse_shape
@@ -26,7 +26,8 @@ from moe_kernels.backends import NAMES, obstacle
 
 # suite -> its default shapes
 SUITES = {"primitives": CORE_SHAPES, "experts": SHAPES, "layer": SHAPES, "sweep": ["qwen3-30b"]}
-CONTENDERS = [OURS, LOW_MEMORY, "sonic", "torch-compiled", "torch-eager", BOUND]
+SUITES["adapters"] = ["qwen3-30b", "qwen3-30b-short"]
+CONTENDERS = [OURS, LOW_MEMORY, "sonic", "torch-compiled", "torch-eager", BOUND, FROZEN]
 INSTALLED = [name for name in CONTENDERS if name != "sonic" or find_spec("sonicmoe")]
 CPU_DEFAULTS = {
     "shrink": 32,
@@ -40,7 +41,7 @@ def make_parser() -> argparse.ArgumentParser:
     """The command line."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suite", nargs="?", choices=SUITES, help="by default, all four")
+    add("suite", nargs="?", choices=SUITES, help="by default, all")
     shapes = (
         f"a name ({', '.join(SHAPES)}), key=value pairs ({', '.join(FIELDS)}), or both: olmoe,tokens=4096"
     )
@@ -63,7 +64,7 @@ def make_parser() -> argparse.ArgumentParser:
 def select_cases(args: argparse.Namespace) -> list[Case]:
     """The cases that the command line asks for."""
     makers: dict[str, Any] = {"experts": expert_cases, "layer": layer_cases, "sweep": sweep_cases}
-    makers["primitives"] = partial(primitive_cases, shrink=args.shrink)
+    makers |= {"adapters": adapter_cases, "primitives": partial(primitive_cases, shrink=args.shrink)}
     cases = []
     for suite in [args.suite] if args.suite else SUITES:
         texts = args.shapes or SUITES[suite]

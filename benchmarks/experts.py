@@ -1,4 +1,4 @@
-"""The cases for the experts alone, for the whole layer, and for the sweep."""
+"""The cases for the experts alone and with adapters, for the whole layer, and for the sweep."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.measure import OURS, TOLERANCE, Case, Forward, Work
-from benchmarks.peers import Experts, float32_loop, peers
+from benchmarks.measure import BOUND, FROZEN, OURS, TOLERANCE, Case, Forward, Work
+from benchmarks.peers import ExpertsFunction, float32_loop, peers
 from benchmarks.shapes import Shape
 from benchmarks.timing import Run, best_device
 from moe_kernels import expert_ffn
+from moe_kernels.experts import Experts, LowRank, Projection
+from moe_kernels.experts.activations import resolve_activation
 from moe_kernels.modules import MoELayer, TopKRouter
 
 LOW_MEMORY = f"{OURS}-low-memory"
@@ -23,6 +25,11 @@ SWEEP_FACTORS = (1, 2, 5, 10)
 def expert_cases(shapes: dict[str, Shape]) -> Iterator[Case]:
     """`expert_ffn` with the routing given."""
     return (Case("experts", name, partial(_experts, shape), shape) for name, shape in shapes.items())
+
+
+def adapter_cases(shapes: dict[str, Shape]) -> Iterator[Case]:
+    """Frozen experts with low-rank adapters, beside the same step without them."""
+    return (Case("adapters", name, partial(_adapters, shape), shape) for name, shape in shapes.items())
 
 
 def layer_cases(shapes: dict[str, Shape]) -> Iterator[Case]:
@@ -63,38 +70,90 @@ def _dense_bound(shape: Shape) -> Run:
     return lambda: [a @ b for a, b in pairs]
 
 
+def _autocast(shape: Shape) -> Callable[[Forward], Forward]:
+    return (
+        torch.autocast(best_device().type, shape.torch_dtype) if shape.autocast else lambda forward: forward
+    )
+
+
+def _parameters(shape: Shape) -> dict[str, Tensor]:
+    """The experts' parameters, by their names in `expert_ffn`."""
+    sizes = {"gate_up": (2 * shape.ffn, shape.hidden), "down": (shape.hidden, shape.ffn)}
+    found = {name: randn(shape, shape.experts, *size, std=size[1] ** -0.5) for name, size in sizes.items()}
+    if shape.bias:
+        found |= {
+            f"{name}_bias": randn(shape, shape.experts, size[0], std=0.1) for name, size in sizes.items()
+        }
+    return {name: value.to(shape.parameter_dtype) for name, value in found.items()}
+
+
 def _work(
     shape: Shape,
     ours: dict[str, Forward],
-    wrap: Callable[[Experts], Forward],
+    wrap: Callable[[ExpertsFunction], Forward],
     leaves: list[Tensor],
 ) -> Work:
     for leaf in leaves:
         leaf.requires_grad_(shape.backward)
     return Work(
-        contenders={**ours, **peers(wrap)},
+        contenders={**{name: _autocast(shape)(forward) for name, forward in ours.items()}, **peers(wrap)},
         reference=wrap(float32_loop),
         tolerance=TOLERANCE[shape.torch_dtype],
         flops=shape.flops,
         leaves=leaves if shape.backward else [],
         d_out=randn(shape, shape.tokens, shape.hidden),
-        make_bound=partial(_dense_bound, shape),
+        bounds={BOUND: partial(_dense_bound, shape)},
     )
 
 
 def _experts(shape: Shape) -> Work:
-    def wrap(experts: Experts, **options: Any) -> Forward:
-        options |= {"activation": shape.activation, **biases}
-        return lambda: experts(x, gate_up, down, expert_ids, weights, **options)
+    def wrap(experts: ExpertsFunction, **options: Any) -> Forward:
+        options |= {
+            "expert_ids": expert_ids,
+            "weights": weights,
+            "activation": shape.activation,
+            **parameters,
+        }
+        return lambda: experts(x, **options)
 
     expert_ids, weights = random_routing(shape)
-    x = randn(shape, shape.tokens, shape.hidden)
-    gate_up = randn(shape, shape.experts, 2 * shape.ffn, shape.hidden, std=shape.hidden**-0.5)
-    down = randn(shape, shape.experts, shape.hidden, shape.ffn, std=shape.ffn**-0.5)
-    stacked = {"gate_up_bias": gate_up, "down_bias": down} if shape.bias else {}
-    biases = {name: randn(shape, *weight.shape[:2], std=0.1) for name, weight in stacked.items()}
+    x, parameters = randn(shape, shape.tokens, shape.hidden), _parameters(shape)
     ours = {OURS: wrap(expert_ffn), LOW_MEMORY: wrap(expert_ffn, low_memory=True)}
-    return _work(shape, ours, wrap, [x, gate_up, down, weights, *biases.values()])
+    return _work(shape, ours, wrap, [x, weights, *parameters.values()])
+
+
+def _adapters(shape: Shape) -> Work:
+    def forward(adapters: dict[str, LowRank]) -> Forward:
+        up, down = (Projection(frozen[n], frozen.get(f"{n}_bias"), adapters.get(n)) for n in names)
+        experts = Experts(up, down, resolve_activation(shape.activation))
+        return _autocast(shape)(lambda: experts.routed(x, expert_ids, weights))
+
+    def merged() -> Tensor:
+        sums = {name: frozen[name] + b.float() @ a.float() for name, (a, b) in adapters.items()}
+        routing = {"expert_ids": expert_ids, "weights": weights}
+        return float32_loop(x, **routing, activation=shape.activation, **frozen | sums)
+
+    def frozen_step() -> Run:
+        run = forward({})
+        return (lambda: torch.autograd.grad(run(), leaves[:2], d_out)) if shape.backward else run
+
+    expert_ids, weights = random_routing(shape)
+    x, d_out = (randn(shape, shape.tokens, shape.hidden) for _ in range(2))
+    frozen, names, adapters, leaves = _parameters(shape), ("gate_up", "down"), {}, [x, weights]
+    for name in names:
+        experts, rows, columns = frozen[name].shape
+        a = randn(shape, experts, shape.rank, columns, std=columns**-0.5)
+        b = randn(shape, experts, rows, shape.rank, std=0.1)
+        adapters[name] = LowRank(a.to(shape.parameter_dtype), b.to(shape.parameter_dtype))
+        leaves += adapters[name]
+    return Work(
+        contenders={OURS: forward(adapters)},
+        reference=merged,
+        tolerance=TOLERANCE[shape.torch_dtype],
+        leaves=[leaf.requires_grad_() for leaf in leaves] if shape.backward else [],
+        d_out=d_out,
+        bounds={FROZEN: frozen_step},
+    )
 
 
 def _layer(shape: Shape) -> Work:
@@ -102,7 +161,7 @@ def _layer(shape: Shape) -> Work:
         layer.experts.low_memory = low_memory
         return layer(x)
 
-    def wrap(experts: Experts) -> Forward:
+    def wrap(experts: ExpertsFunction) -> Forward:
         def forward() -> Tensor:
             scores = F.linear(x.float(), router.weight.float()).softmax(-1)
             expert_ids = (scores + router.selection_bias).topk(shape.top_k).indices
@@ -113,7 +172,11 @@ def _layer(shape: Shape) -> Work:
 
     sizes = shape.hidden, shape.ffn, shape.experts, shape.top_k
     layer = MoELayer(
-        *sizes, activation=shape.activation, bias=shape.bias, device=best_device(), dtype=shape.torch_dtype
+        *sizes,
+        activation=shape.activation,
+        bias=shape.bias,
+        device=best_device(),
+        dtype=shape.parameter_dtype,
     ).train(shape.backward)
     router = cast(TopKRouter, layer.router)
     router.selection_bias.normal_().mul_(shape.skew / shape.experts)

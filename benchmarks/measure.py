@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.shapes import Shape
-from benchmarks.timing import Run, interleaved, kernel_times, synchronize
+from benchmarks.timing import Run, host_time, interleaved, kernel_times, synchronize
 
-OURS, BOUND = "ours", "dense-bound"
+OURS, BOUND, FROZEN = "ours", "dense-bound", "frozen"
 TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4}  # of the relative error norm
 
 Forward = Callable[[], Tensor | Sequence[Tensor]]
@@ -31,7 +31,8 @@ class Work:
     flops: int = 0
     leaves: Sequence[Tensor] = field(default_factory=list)  # a step includes their gradients
     d_out: Tensor | None = None
-    make_bound: Callable[[], Run] | None = None  # of a part of the work, so it is timed but not checked
+    # Makers of runs that do a part of the work, and so are timed but not checked.
+    bounds: dict[str, Callable[[], Run]] = field(default_factory=dict)
 
 
 class Case(NamedTuple):
@@ -65,10 +66,13 @@ def measure(
                 raise
             rows[name] = {"failed": f"{type(error).__name__}: {error}".splitlines()[0]}
     del want
-    if work.make_bound and BOUND in names:
-        rows[BOUND], runs[BOUND] = {}, work.make_bound()
+    for name, make in work.bounds.items():
+        if name in names:
+            rows[name], runs[name] = {}, make()
     for name, ms in interleaved(runs, rounds, seconds).items():
         rows[name] |= {"ms": ms} | ({"tflops": work.flops / ms / 1e9} if work.flops else {})
+    if OURS in runs and torch.accelerator.is_available():
+        rows[OURS]["host_ms"] = host_time(runs[OURS], seconds)
     if profile in runs:
         rows[profile]["kernels"] = kernel_times(runs[profile])
     return rows

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.measure import Forward
 from moe_kernels import ClampedSwiGLU
 
-Experts = Callable[..., Tensor]  # takes the arguments of `expert_ffn`
+ExpertsFunction = Callable[..., Tensor]  # takes the arguments of `expert_ffn`
 
 
 def activate(pre: Tensor, activation: str | ClampedSwiGLU) -> Tensor:
@@ -62,9 +62,11 @@ def torch_experts(
     """Sort, gather, `torch._grouped_mm` twice, and sum."""
 
     def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out = torch._grouped_mm(rows, weight.mT, offs=ends)
+        out = torch._grouped_mm(rows, weight.to(rows.dtype).mT, offs=ends)
         # As a matmul: the gradient of `bias[sorted_ids]` is a slow scatter that sums in 16 bits.
-        return out if bias is None else out + (sorted_ids[:, None] == experts).to(out.dtype) @ bias
+        return (
+            out if bias is None else out + (sorted_ids[:, None] == experts).to(out.dtype) @ bias.to(out.dtype)
+        )
 
     sorted_ids, order = expert_ids.flatten().sort(stable=True)
     experts = torch.arange(len(down), device=x.device)
@@ -108,7 +110,7 @@ def sonic_experts(
     )[0]
 
 
-def peers(wrap: Callable[[Experts], Forward]) -> dict[str, Forward]:
+def peers(wrap: Callable[[ExpertsFunction], Forward]) -> dict[str, Forward]:
     """The peers by name. `wrap` gives each its arguments, and whatever else it does is compiled with it."""
     torch.compiler.reset()  # or the shapes before this one would use up the recompile limit
     return {

@@ -22,6 +22,7 @@ _COLUMNS = {  # key -> (heading, format)
     "ms": ("ms", ".3f"),
     "ratio": ("/ ours", ".2f"),
     "tflops": ("TFLOP/s", ".3g"),
+    "host_ms": ("host ms", ".2f"),
     "kept_mib": ("kept MiB", ".0f"),
     "peak_mib": ("peak MiB", ".0f"),
     "error": ("error", ".1e"),

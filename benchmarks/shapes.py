@@ -27,21 +27,29 @@ class Shape:
     bias: bool = False
     clamped: bool = False  # gpt-oss's activation in place of SwiGLU
     backward: bool = True  # false is a forward pass under no_grad
+    autocast: bool = False  # the parameters are float32, and the step runs under autocast
+    rank: int = 16  # of the adapters, in the suite that has them
 
     def __post_init__(self) -> None:
-        for name in ("tokens", "hidden", "ffn", "experts", "top_k"):
+        for name in ("tokens", "hidden", "ffn", "experts", "top_k", "rank"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1, got {getattr(self, name)}")
         if self.top_k > self.experts:
             raise ValueError(f"top_k must be at most experts = {self.experts}, got {self.top_k}")
         if not math.isfinite(self.skew):
             raise ValueError(f"skew must be finite, got {self.skew}")
+        if self.autocast and self.dtype == "float32":
+            raise ValueError("autocast needs a dtype of bfloat16 or float16")
         if self.dtype not in DTYPES:
             raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {self.dtype!r}")
 
     @property
     def torch_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype)
+
+    @property
+    def parameter_dtype(self) -> torch.dtype:
+        return torch.float32 if self.autocast else self.torch_dtype
 
     @property
     def activation(self) -> str | ClampedSwiGLU:

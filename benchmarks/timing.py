@@ -51,6 +51,19 @@ def interleaved(runs: dict[str, Run], rounds: int, seconds: float) -> dict[str, 
     return {name: 1000 * statistics.median(turn[name] for turn in times) for name in runs}
 
 
+def host_time(run: Run, seconds: float, calls: int = 10) -> float:
+    """The host's median milliseconds a call, over bursts that are too short to fill the device's queue."""
+    bursts, end = [], time.perf_counter() + seconds
+    while True:
+        synchronize()
+        began = time.perf_counter()
+        for _ in range(calls):
+            run()
+        bursts.append(time.perf_counter() - began)
+        if began >= end:
+            return 1000 * statistics.median(bursts) / calls
+
+
 def kernel_times(run: Run, repeats: int = 10) -> list[tuple[str, float]]:
     """A call's kernels in launch order, with their mean milliseconds. On a CPU, the operators by cost."""
     with torch.profiler.profile(acc_events=True) as profile:

@@ -22,7 +22,17 @@ ABSENT = "hopper" if best_device().type == "npu" else "ascend"
 def run(tmp_path):
     def run(*arguments):
         out = tmp_path / "run.json"
-        main([*arguments, "--contenders", *CONTENDERS, "--rounds=1", "--seconds=1e-4", f"--out={out}"])
+        main(
+            [
+                *arguments,
+                "--contenders",
+                *CONTENDERS,
+                "frozen",
+                "--rounds=1",
+                "--seconds=1e-4",
+                f"--out={out}",
+            ]
+        )
         return json.loads(out.read_text())
 
     return run
@@ -31,21 +41,34 @@ def run(tmp_path):
 def test_every_suite_is_checked_and_timed(run):
     record = run("--shapes", TINY, "--shrink=4096")
     groups = {result["group"].split()[0] for result in record["results"]}
-    assert groups == {"plan", "sort", "sort-8-bits", "cat", "slice-m", "slice-k", "experts", "layer", "sweep"}
+    assert groups == {
+        "plan",
+        "sort",
+        "sort-8-bits",
+        "cat",
+        "slice-m",
+        "slice-k",
+        "experts",
+        "layer",
+        "sweep",
+        "adapters",
+    }
     for result in record["results"]:
         assert all(row["ms"] > 0 for row in result["rows"].values()), result
         assert result["rows"]["ours"]["repeatable"]
-    last = record["results"][-1]
+    last = record["results"][-2]
     assert (last["shape"]["experts"], set(last["rows"])) == (20, set(CONTENDERS))
     assert record["environment"]["torch"] == torch.__version__
 
 
-@pytest.mark.parametrize("suite", ["experts", "layer"])
+@pytest.mark.parametrize("suite", ["experts", "layer", "adapters"])
 def test_biases_dtypes_and_inference_agree_with_the_reference(run, suite):
     variants = ["bias=true,clamped=true", "dtype=float32,skew=0.5", "dtype=float16,backward=false"]
+    variants += ["autocast=true,bias=true,rank=3"]
     results = run(suite, "--shapes", *(f"{TINY},{variant}" for variant in variants))["results"]
     assert len(results) == len(variants)
-    assert all(result["rows"]["torch-eager"]["error"] < 2e-2 for result in results)
+    checked = "ours" if suite == "adapters" else "torch-eager"
+    assert all(result["rows"][checked]["error"] < 2e-2 for result in results)
 
 
 def test_a_layer_with_one_expert_a_token_agrees_with_the_reference(run):
