@@ -77,7 +77,7 @@ def step(kernels, dtype, hidden, ffn, activation, **choices):
     add, factor = choices.pop("add", False), choices.pop("factor", 1.0)
     tensors, wanted = make_tensors(dtype, hidden, ffn, activation.parts * ffn, **choices)
     with mock.patch("moe_kernels.experts.step.get_backend", lambda *_: kernels):
-        work = Step(tensors, Options("", True, False, "", "", factor, factor, activation), wanted)
+        work = Step(tensors, Options("", True, False, False, "", "", factor, factor, activation), wanted)
     work.add = empty(len(tensors["group_ends"]), dtype=torch.bool) if add else None
     tensors |= work.forward()[1]
     work.backward_up(work.backward_down(tensors["x"]))

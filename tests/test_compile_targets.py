@@ -12,6 +12,14 @@ pytest.importorskip("triton")
 
 from tests.compile_kernels import SHARED_MEMORY
 
+# Beside SwiGLU in bfloat16. Ampere, Ada and the small Blackwell cards have the same matrix instructions.
+RARE = {
+    80: ["odd", "float32", "ordering"],
+    90: ["odd", "float32"],
+    100: ["float32"],
+    120: ["odd", "gpt-oss", "adapters"],
+}
+
 
 def compile_for(capability, backend, *cases):
     """A process of its own, because this one's kernels may be the interpreter's."""
@@ -28,15 +36,15 @@ def compile_for(capability, backend, *cases):
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_portable_kernels(capability):
-    rare = ["gpt-oss", "ordering"] if capability in (80, 120) else []
-    kernels = compile_for(capability, "triton", "swiglu", "odd", "float32", *rare)
-    assert sum("slice" in k["kernel"] for k in kernels) >= 18
+    kernels = compile_for(capability, "triton", "swiglu", *RARE.get(capability, ()))
+    assert sum("slice" in k["kernel"] for k in kernels) >= 6
     # ptxas spills a word or two of its own accord where that lets one more program run.
     assert [k for k in kernels if k["spilled"] > 64] == []
 
 
 def test_hopper_kernels():
-    kernels = [k for k in compile_for(90, "hopper", "swiglu", "gpt-oss", "least") if "matmul" in k["kernel"]]
-    assert len(kernels) >= 15
+    cases = "swiglu", "adapters", "master-weights", "gpt-oss", "least"
+    kernels = [k for k in compile_for(90, "hopper", *cases) if "matmul" in k["kernel"]]
+    assert len(kernels) >= 18
     assert all(k["barriers"][0] == k["barriers"][1] > 0 for k in kernels)  # see `end_barriers`
-    assert [k for k in kernels[:6] if k["spilled"] > 32] == []  # SwiGLU's six
+    assert [k for k in kernels[:12] if k["spilled"] > 32] == []  # SwiGLU's

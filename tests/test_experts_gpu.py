@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from moe_kernels import ClampedSwiGLU, expert_ffn
+from moe_kernels.experts import Experts, LowRank, Projection
+from moe_kernels.experts.activations import resolve_activation
 from tests.cases import check_step, make_case, run_step
 from tests.oracle import assert_close, expert_loop
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.filterwarnings("ignore:moe_kernels. using the slower triton back end for some"),
-]
+pytestmark = pytest.mark.gpu
 
 BF16 = torch.bfloat16
 MIDDLING = {"tokens": 3000, "hidden": 512, "ffn": 256, "experts": 16, "top_k": 4}
@@ -34,14 +33,17 @@ def same_bits(first, second):
     [
         {"tokens": 5000, "hidden": 1024, "ffn": 768, "experts": 9, "top_k": 4},
         {"tokens": 9000, "hidden": 64, "ffn": 32, "experts": 512, "top_k": 10},
-        {"tokens": 700, "hidden": 1001, "ffn": 333, "experts": 5, "top_k": 3},
+        pytest.param(
+            {"tokens": 700, "hidden": 1001, "ffn": 333, "experts": 5, "top_k": 3},
+            marks=pytest.mark.filterwarnings("ignore:.*sizes that are multiples of 8"),
+        ),
         {"tokens": 900, "hidden": 2880, "ffn": 2880, "experts": 4, "top_k": 4, "bias": True},
         {"tokens": 3000, "hidden": 4096, "ffn": 2304, "experts": 4, "top_k": 2},
         MIDDLING | {"low_memory": True, "bias": True},
         {"tokens": 3000, "hidden": 1024, "ffn": 768, "experts": 200, "top_k": 4, "low_memory": True},
         MIDDLING | {"activation": ClampedSwiGLU(limit=7.0, alpha=1.702, up_offset=1.0), "interleaved": True},
     ],
-    ids=["wide", "512 experts", "odd", "2880", "late tickets", "low memory", "idle tiles", "interleaved"],
+    ids=["wide", "512 experts", "odd", "2880", "late draws", "low memory", "idle tiles", "interleaved"],
 )
 def test_many_tiles_with_skewed_routing(kernels, device, sizes):
     case = make_case(device, BF16, **sizes)
@@ -74,6 +76,27 @@ def test_weight_offsets_past_int32(kernels, device):
     case["expert_ids"] += 512
     for name, value in run_step(case, d_out).items():
         assert torch.equal(value[-len(want[name]) :], want[name]), name
+
+
+@pytest.mark.parametrize("low_memory", [False, True])
+@pytest.mark.parametrize("rank", [0, 16])
+def test_a_token_has_the_same_bits_in_any_batch(kernels, device, rank, low_memory):
+    case = make_case(device, BF16, **MIDDLING, bias=True)
+    projections = []
+    for name in ("gate_up", "down"):
+        a, b = case[name][:, :rank].contiguous(), case[name][:, :, :rank].contiguous()
+        projections.append(Projection(case[name], case[f"{name}_bias"], LowRank(a, b) if rank else None))
+    experts = Experts(*projections, resolve_activation("swiglu"), low_memory=low_memory)
+
+    def output(tokens):
+        return experts.routed(*(case[name][tokens] for name in ("x", "expert_ids", "weights")))
+
+    whole = output(slice(None))
+    for count in (1, 2, 17, 129, 1000, 20_000):
+        tokens = torch.randint(len(whole), (count,), device=device)
+        assert torch.equal(output(tokens), whole[tokens]), count
+        with torch.no_grad():
+            assert torch.equal(output(tokens), whole[tokens]), count
 
 
 def test_two_streams_share_nothing(kernels, device):
@@ -143,19 +166,16 @@ def test_nothing_waits_for_the_device(kernels, device, low_memory):
 
 @pytest.mark.parametrize("low_memory", [False, True])
 def test_new_token_counts_compile_nothing(kernels, device, monkeypatch, low_memory):
-    from triton import knobs
+    from triton import JITFunction
 
     def step(tokens):
         case = make_case(device, BF16, **MIDDLING | {"tokens": tokens}, low_memory=low_memory)
         run_step(case, torch.ones_like(case["x"]))
 
-    for tokens in (16, 3001, 50_000):
+    step(3001)
+    monkeypatch.setattr(JITFunction, "_do_compile", lambda fn, *_: pytest.fail(f"{fn} compiles anew"))
+    for tokens in (0, 1, 2, 4096, *torch.randint(1, 20_000, (47,)).tolist()):
         step(tokens)
-    compiled = []
-    monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **hook: compiled.append(hook["repr"]))
-    for tokens in (1, 2, 4096, *torch.randint(1, 20_000, (47,)).tolist()):
-        step(tokens)
-    assert not compiled
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
