@@ -118,8 +118,11 @@ def test_slice_m_adds_its_terms(kernels, groups, device, choices):
     assert_close(kernels.slice_m(product, groups), want)
 
 
-def test_slice_m_gives_float32_without_rounding_to_16_bits(kernels, groups, device):
-    product, want = make_product(device, gather=True)
+@pytest.mark.parametrize(
+    "width", [N, pytest.param(N + 4, marks=pytest.mark.filterwarnings("ignore:.*multiples of 8"))]
+)
+def test_slice_m_gives_float32_without_rounding_to_16_bits(kernels, groups, device, width):
+    product, want = make_product(device, gather=True, transposed=True, N=width)
     assert_close(kernels.slice_m(product, groups, SINGLE), want, 1e-5)
 
 

@@ -96,7 +96,7 @@ def _launch_slice_m(
     box_n = BLOCK_N // 2 if choices.get("paired") else BLOCK_N
     rows, gathered = (ragged(a, BLOCK_M, BLOCK_K), None) if tokens is None else (None, _gathered(a, tokens))
     low_rank: tuple = None, None
-    if low_a is not None and low_b is not None:
+    if low_a is not None and low_b is not None and low_a.shape[1]:
         if low_b.stride(1 if transposed else 2) != 1:  # the main loop takes it in the layout of `b`
             low_b = low_b.mT.contiguous().mT if transposed else low_b.contiguous()
         low_k = min(max(power_of_two(low_a.shape[1]), 16), BLOCK_K)

@@ -28,8 +28,8 @@ class _Base(NamedTuple):
 
 
 def require_aligned(address: int, width: int, strides: tuple[int, ...], itemsize: int) -> None:
-    """Rows must be contiguous, and made of whole, aligned 16-byte pieces."""
-    if strides[-1] != 1 or (address | (width | strides[0] | strides[-2]) * itemsize) % 16:
+    """Rows must be contiguous, and made of whole, aligned pieces of at least 16 bytes and 8 values."""
+    if strides[-1] != 1 or (address | (width | strides[0] | strides[-2]) * min(itemsize, 2)) % 16:
         raise UnfitError("the hopper kernels need contiguous rows, and sizes that are multiples of 8")
 
 

@@ -53,9 +53,9 @@ def hinted(n: int) -> Any:
 
 
 def operand(x: Tensor) -> Matrix | Stack:
-    """`view` with hinted strides."""
-    strides = [_ODD_EIGHTS.get(n, n) for n in x.stride()]
-    return Matrix(x, *strides) if len(strides) == 2 else Stack(x, *strides)
+    """`view` with hinted strides. A matrix's column stride may be a token count, so it gets no hint."""
+    first, *others = x.stride()
+    return Matrix(x, hinted(first), *others) if len(others) == 1 else Stack(x, *map(hinted, (first, *others)))
 
 
 def is_regular(*operands: Tensor) -> bool:
