@@ -84,19 +84,24 @@ def test_the_same_step_twice_gives_equal_bits(device):
     assert all(map(torch.equal, *runs))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("name", ["default", "groups"])
 @pytest.mark.gpu
-def test_a_tokens_bits_do_not_depend_on_its_batch(backend, device, dtype, name):
+@pytest.mark.parametrize(
+    ("name", "dtype", "autocast"),
+    [("default", torch.bfloat16, False), ("groups", torch.float32, True), ("default", torch.float32, False)],
+)
+def test_a_tokens_bits_do_not_depend_on_its_batch(backend, device, name, dtype, autocast):
     if backend == "reference":
         pytest.skip("its matmuls are cuBLAS's")
     router = TopKRouter(1024, 16, 4, **SETTINGS[name])
     layer = MoELayer(1024, 128, 16, 4, shared_ffn_size=256, shared_gate=True, router=router).to(device, dtype)
     x = torch.randn(3000, 1024, device=device, dtype=dtype)
-    whole = layer(x)
-    with torch.no_grad():
-        for rows in (slice(5, 6), slice(1, 8), slice(100, 333), torch.randperm(3000)[:1700]):
-            assert torch.equal(layer(x[rows]), whole[rows])
+    mask = torch.rand(30, 100, device=device) < 0.5
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+        whole = layer(x)
+        assert torch.equal(layer(x.view(30, 100, -1), mask)[mask], whole[mask.flatten()])
+        with torch.no_grad():
+            for rows in (slice(5, 6), slice(1, 8), slice(100, 333), torch.randint(3000, (20_000,))):
+                assert torch.equal(layer(x[rows]), whole[rows])
 
 
 def test_the_shared_expert_equals_torchs_linears(backend, device):
