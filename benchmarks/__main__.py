@@ -22,7 +22,7 @@ from benchmarks.primitives import primitive_cases
 from benchmarks.shapes import CORE_SHAPES, FIELDS, SHAPES, parse_shape
 from benchmarks.timing import best_device
 from moe_kernels import use_backend
-from moe_kernels.backends import NAMES, obstacle
+from moe_kernels.backends import NAMES, unsupported_reason
 
 # suite -> its default shapes
 SUITES = {"primitives": CORE_SHAPES, "experts": SHAPES, "layer": SHAPES, "sweep": ["qwen3-30b"]}
@@ -126,7 +126,7 @@ def main(argv: Sequence[str]) -> None:
             return print(*(f"{case.group} {case.label}" for case in cases), sep="\n")
         if path.suffix.lower() != ".json":
             raise ValueError(f"--out must name a .json file, got {path}")
-        if args.backend and (reason := obstacle(args.backend, best_device(), torch.bfloat16)):
+        if args.backend and (reason := unsupported_reason(args.backend, best_device(), torch.bfloat16)):
             raise ValueError(f"--backend {args.backend} cannot run on {best_device()}: {reason}")
         path.parent.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:

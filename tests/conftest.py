@@ -16,7 +16,7 @@ if not HAS_GPU:
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 from moe_kernels import use_backend  # noqa: E402
-from moe_kernels.backends import NAMES, obstacle  # noqa: E402
+from moe_kernels.backends import NAMES, unsupported_reason  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -38,7 +38,7 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         names = metafunc.config.getoption("backend")
-        names = names or [name for name in NAMES if obstacle(name, DEVICE, torch.float32) is None]
+        names = names or [name for name in NAMES if unsupported_reason(name, DEVICE, torch.float32) is None]
         metafunc.parametrize("backend", names, indirect=True)
 
 

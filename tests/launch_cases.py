@@ -138,7 +138,7 @@ def test_no_token_count_compiles_after_a_warm_up(monkeypatch, name, options):
     biases = {bias: empty(4, 256).requires_grad_() for bias in names}
     monkeypatch.setattr(launch, "_SHORT_PATH", False)
     monkeypatch.setattr(triton.JITFunction, "_do_compile", lambda fn, key, *_: variants.add((fn, key)))
-    monkeypatch.setattr(hopper.portable, "obstacle", lambda device, dtype: None)
+    monkeypatch.setattr(hopper.portable, "unsupported_reason", lambda device, dtype: None)
     with use_backend(name), warnings.catch_warnings(action="error"):
         step(1000)
         warm = set(variants)

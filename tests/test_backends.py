@@ -22,7 +22,7 @@ def fresh():
 
 def pretend(monkeypatch, capability, **obstacles):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(backends, "obstacle", lambda name, device, dtype: obstacles.get(name))
+    monkeypatch.setattr(backends, "unsupported_reason", lambda name, device, dtype: obstacles.get(name))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_backward_runs_on_the_back_end_of_its_forward(low_memory):
 
 @pytest.mark.gpu
 def test_sizes_that_the_hopper_kernel_cannot_take_give_one_warning(fresh, device):
-    if reason := backends.obstacle("hopper", device, torch.float16):
+    if reason := backends.unsupported_reason("hopper", device, torch.float16):
         pytest.skip(reason)
     with pytest.warns(UserWarning, match="multiples of 8") as caught:
         check_step(make_case(device, torch.float16, hidden=37, ffn=5), tolerance=2e-3)

@@ -7,8 +7,6 @@ from moe_kernels import ClampedSwiGLU, expert_ffn, use_backend
 from tests.cases import check_step, make_case, poison_free_memory, run_step, trained
 from tests.oracle import GATED, PLAIN, assert_close, expert_loop
 
-pytestmark = pytest.mark.filterwarnings("ignore:moe_kernels. using the slower triton back end for some")
-
 GPT_OSS = ClampedSwiGLU(limit=7.0, alpha=1.702, up_offset=1.0)
 HALF = torch.float16  # the type with the tightest tolerance of those that every kernel takes
 

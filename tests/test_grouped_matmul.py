@@ -10,8 +10,6 @@ from moe_kernels.ops.grouped_matmul import slice_k_add_op, slice_k_op, slice_m_o
 from tests.cases import poison_free_memory
 from tests.oracle import TOLERANCE, assert_close
 
-pytestmark = pytest.mark.filterwarnings("ignore:moe_kernels. using the slower triton back end for some")
-
 HALF = torch.float16
 
 

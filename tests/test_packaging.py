@@ -66,13 +66,13 @@ import sys
 sys.modules.update(dict.fromkeys(["triton", "transformers", "peft", "tensorboard"]))  # as if not installed
 import torch
 import moe_kernels.recipes.cli
-from moe_kernels.backends import obstacle
+from moe_kernels.backends import unsupported_reason
 from moe_kernels.modules import MoELayer
 
 layer = MoELayer(8, 4, 3, 2)
 layer(torch.randn(5, 8)).square().sum().backward()
 assert all(parameter.grad.any() for parameter in layer.parameters())
-print(obstacle("triton", torch.device("cpu"), torch.float32))
+print(unsupported_reason("triton", torch.device("cpu"), torch.float32))
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.stdout.strip() == "Triton is not installed", done.stderr

@@ -47,13 +47,13 @@ def warn_once(message: str) -> None:
     warnings.warn(f"moe_kernels: {message}", stacklevel=2)
 
 
-def obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def unsupported_reason(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the named back end cannot compute in `dtype` on `device`, or None if it can."""
     if name == "reference":
         return None
     if name in ("triton", "hopper") and find_spec("triton") is None:
         return "Triton is not installed"
-    return import_module(f"{__name__}.{name}").obstacle(device, dtype)
+    return import_module(f"{__name__}.{name}").unsupported_reason(device, dtype)
 
 
 def default_backend(device: torch.device, dtype: torch.dtype) -> tuple[str, str | None]:
@@ -64,7 +64,7 @@ def default_backend(device: torch.device, dtype: torch.dtype) -> tuple[str, str 
         candidates.insert(0, "hopper")
     reason = None
     for name in candidates:
-        if (found := obstacle(name, device, dtype)) is None:
+        if (found := unsupported_reason(name, device, dtype)) is None:
             return name, reason
         reason = found
     return "reference", reason
@@ -77,6 +77,6 @@ def get_backend(name: str, device: torch.device, dtype: torch.dtype = torch.floa
         name, reason = default_backend(device, dtype)
         if reason:
             warn_once(f"using the slower {name} back end on {device}: {reason}")
-    elif reason := obstacle(name, device, dtype):
+    elif reason := unsupported_reason(name, device, dtype):
         raise ValueError(f"the {name} back end cannot run on {device}: {reason}")
     return getattr(import_module(f"{__name__}.{name}"), f"{name.title()}Backend")()

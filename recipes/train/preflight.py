@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from moe_kernels.backends import AUTOMATIC, obstacle
+from moe_kernels.backends import AUTOMATIC, unsupported_reason
 from moe_kernels.recipes.config.recipe import Recipe
 from moe_kernels.recipes.errors import InputError
 from moe_kernels.recipes.sizes import Sizes, in_units
@@ -21,7 +21,7 @@ def check_run(recipe: Recipe, sizes: Sizes, ranks: Ranks) -> None:
             f"{train.accumulation} micro-batches on {ranks.size} rank(s), got {train.batch_size}"
         )
     dtype = matmul_dtype(train, device)
-    if train.backend != AUTOMATIC and (reason := obstacle(train.backend, device, dtype)):
+    if train.backend != AUTOMATIC and (reason := unsupported_reason(train.backend, device, dtype)):
         raise InputError(f"train.backend = {train.backend!r} cannot run on {device}: {reason}")
     if recipe.log.tensorboard and find_spec("tensorboard") is None:
         raise InputError("log.tensorboard needs an extra: pip install 'moe-training-kernels[tensorboard]'")

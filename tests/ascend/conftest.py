@@ -2,14 +2,14 @@ import pytest
 import torch
 
 from moe_kernels import use_backend
-from moe_kernels.backends import obstacle
+from moe_kernels.backends import unsupported_reason
 from moe_kernels.backends.ascend import matmuls
 
 
 @pytest.fixture
 def ascend(device):
     """Run the test on the ascend back end: on an NPU, or on the CPU models."""
-    if reason := obstacle("ascend", device, torch.float32):
+    if reason := unsupported_reason("ascend", device, torch.float32):
         pytest.skip(f"{reason}; .ci/ascend runs this without them")
     with use_backend("ascend"):
         yield

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from moe_kernels.backends import default_backend, obstacle
+from moe_kernels.backends import default_backend, unsupported_reason
 from moe_kernels.backends.ascend import cast_frozen_experts_to_nz
 from moe_kernels.modules import GroupedExpertFFN
 
@@ -36,7 +36,7 @@ def test_npu_tensors_get_the_back_end(ascend):
 
 
 def test_weights_that_are_not_on_an_npu_are_not_cast():
-    if obstacle("ascend", torch.device("cpu"), torch.bfloat16) is None:
+    if unsupported_reason("ascend", torch.device("cpu"), torch.bfloat16) is None:
         pytest.skip("CPU tensors stand for NPU ones here")
     with pytest.raises(ValueError, match=r"gate_up_proj is torch\.bfloat16 on cpu: .* need npu tensors"):
         cast_frozen_experts_to_nz(GroupedExpertFFN(16, 16, 2, dtype=torch.bfloat16).requires_grad_(False))

@@ -18,7 +18,7 @@ EXACT_BITS = 24  # float32 holds every integer of this many bits
 MAX_TOP_K = 512  # of npu_moe_token_unpermute
 
 
-def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why this back end cannot compute in `dtype` on `device`, or None if it can."""
     if device.type != "npu":  # torch knows that device only once it has loaded torch_npu
         return "the Ascend operators need npu tensors"

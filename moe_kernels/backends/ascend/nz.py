@@ -47,7 +47,7 @@ def cast_frozen_experts_to_nz(model: nn.Module) -> list[str]:
 def _check(name: str, weight: nn.Parameter) -> None:
     if type(weight) is not nn.Parameter:
         raise TypeError(f"{name} must be a plain, unsharded parameter, got a {type(weight).__name__}")
-    if reason := backends.obstacle("ascend", weight.device, weight.dtype):
+    if reason := backends.unsupported_reason("ascend", weight.device, weight.dtype):
         raise ValueError(f"{name} is {weight.dtype} on {weight.device}: {reason}")
     if not fits_nz(weight):
         raise ValueError(

@@ -9,9 +9,9 @@ from moe_kernels.backends.hopper.fallback import compile_failure
 from moe_kernels.backends.triton.launch import INTERPRETED, card
 
 
-def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why this back end cannot compute in `dtype` on `device`, or None if it can."""
-    if reason := portable.obstacle(device, dtype):
+    if reason := portable.unsupported_reason(device, dtype):
         return reason
     if INTERPRETED or card(device).capability != 90:
         return "the hopper kernels need an sm_90 GPU"

@@ -22,7 +22,7 @@ from moe_kernels.backends.triton.sort.plan import MAX_EXPERTS, plan
 from moe_kernels.backends.triton.sort.rows import sort as sort_rows
 
 
-def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why this back end cannot compute in `dtype` on `device`, or None if it can."""
     if dtype == torch.float64:
         return "the Triton kernels do not compute in float64"
