@@ -2,6 +2,7 @@
 
 from moe_kernels.modules.experts import GroupedExpertFFN
 from moe_kernels.modules.layer import MoELayer
+from moe_kernels.modules.muon import ExpertMuon
 from moe_kernels.modules.packing import pack_experts
 from moe_kernels.modules.parallel import clip_grad_norm_, expert_parallel
 from moe_kernels.modules.permuter import TokenPermuter
@@ -11,6 +12,7 @@ from moe_kernels.modules.routing.slots import Routing
 from moe_kernels.modules.routing.state import aux_loss
 
 __all__ = [
+    "ExpertMuon",
     "GroupedExpertFFN",
     "MoELayer",
     "Routing",

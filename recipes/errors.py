@@ -1,6 +1,7 @@
 """The errors that `moe-train` reports in one line, without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -10,6 +11,16 @@ class InputError(ValueError):
 
 class DivergedError(ArithmeticError):
     """Training reached a value that is not finite."""
+
+
+@contextmanager
+def explained(message: object, *kinds: type[Exception]) -> Iterator[None]:
+    """Report an error of these kinds as an `InputError` that starts with `message`."""
+    try:
+        yield
+    except kinds as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error) or repr(error)
+        raise InputError(f"{message}: {' '.join(cause.split())[:600]}") from error
 
 
 def nearest(word: str, valid: Iterable[str]) -> str:

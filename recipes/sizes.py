@@ -8,6 +8,7 @@ from torch import nn
 from moe_kernels.modules import GroupedExpertFFN
 from moe_kernels.recipes.config.recipe import Recipe
 from moe_kernels.recipes.decoder import Decoder
+from moe_kernels.recipes.train.optimizer import takes_muon
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +20,7 @@ class Sizes:
         active: those that one token meets, with both embeddings.
         flops: of the matmuls, forward and backward, for one token.
         activation_bytes: about what one token keeps for the backward pass.
+        checkpoint_bytes: float32 weights, and the optimizer's one or two moments.
     """
 
     total: int
@@ -26,11 +28,12 @@ class Sizes:
     active: int
     flops: int
     activation_bytes: int
+    checkpoint_bytes: int
 
     @property
     def state_bytes(self) -> int:
-        """Float32 weights, gradients and AdamW's two moments."""
-        return 16 * self.total
+        """The checkpoint's tensors, and the gradients."""
+        return self.checkpoint_bytes + 4 * self.total
 
 
 def _count(*modules: nn.Module) -> int:
@@ -49,14 +52,20 @@ def measure(recipe: Recipe) -> Sizes:
     attention = 12 * config.layers * config.heads * config.head_size * recipe.train.seq_len
 
     linears = sum(m.in_features + m.out_features for m in model.blocks.modules() if isinstance(m, nn.Linear))
-    rows = sum(config.hidden_size + moe.top_k * group.gate_up_proj.shape[1] for group in groups)
-    float32 = (3 * config.layers + 1) * config.hidden_size + 3 * config.vocab_size  # norms, router and loss
+    kept = 0 if moe.low_memory else moe.top_k
+    rows = sum(config.hidden_size + kept * group.gate_up_proj.shape[1] for group in groups)
+    norms = 3 * config.layers * config.hidden_size  # in float32, as are the router's input and the loss
+    blocks = (4 if recipe.train.dtype == "float32" else 2) * (linears + rows) + 4 * norms
+    if recipe.train.activation_checkpointing:
+        blocks = blocks // config.layers + 4 * config.layers * config.hidden_size
+    muon = sum(p.numel() for name, p in model.named_parameters() if takes_muon(recipe.train, name, p))
     return Sizes(
         total=total,
         experts=experts,
         active=active,
         flops=6 * (active - _count(model.embedding)) + attention,
-        activation_bytes=(4 if recipe.train.dtype == "float32" else 2) * (linears + rows) + 4 * float32,
+        activation_bytes=blocks + 4 * (config.hidden_size + 3 * config.vocab_size),
+        checkpoint_bytes=12 * total - 4 * muon,
     )
 
 
@@ -69,7 +78,7 @@ def describe(recipe: Recipe) -> list[str]:
         f"expert parameters   {sizes.experts:,}",
         f"active parameters   {sizes.active:,}",
         f"FLOPs a token       {sizes.flops:,} (forward and backward)",
-        f"memory, state       {in_units(sizes.state_bytes)} (weights, gradients and AdamW, over all ranks)",
+        f"memory, state       {in_units(sizes.state_bytes)} (weights, gradients, moments; over all ranks)",
         f"memory, activations {in_units(sizes.activation_bytes * tokens)} "
         f"(an estimate for {tokens:,} tokens a micro-batch, over all ranks)",
     ]

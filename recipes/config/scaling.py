@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from moe_kernels.recipes.config.recipe import Recipe
-from moe_kernels.recipes.config.settings import Settings, to_settings
-from moe_kernels.recipes.data.corpus import BYTE_VALUES
+from moe_kernels.recipes.config.recipe import BYTE_VALUES
+from moe_kernels.recipes.config.settings import Settings
 
 
 class Scale(NamedTuple):
@@ -23,14 +22,14 @@ SCALES = {
     "cpu": Scale(
         {"model.hidden_size": 64, "model.layers": 2, "model.head_size": 16}
         | {"train.seq_len": 64, "train.batch_size": 16, "train.steps": 200, "train.warmup_steps": 20},
-        {"train.learning_rate": 5e-3, "train.dtype": "auto"},
+        {"train.learning_rate": 5e-3, "train.dtype": "auto", "train.compile": False},
     ),
 }
 
 
-def scaled(recipe: Recipe, name: str) -> Settings:
-    """The recipe's settings at the named scale. Widths shrink with the hidden size, to whole heads."""
-    full, (limits, values) = to_settings(recipe), SCALES[name]
+def scaled(full: Settings, name: str) -> Settings:
+    """A recipe's settings at the named scale. Widths shrink with the hidden size, to whole heads."""
+    limits, values = SCALES[name]
     small = full | {key: min(full[key], limit) for key, limit in limits.items()} | values
     ratio, unit = small["model.hidden_size"] / full["model.hidden_size"], small["model.head_size"]
     for key in ("model.dense_ffn_size", "moe.ffn_size", "moe.shared_ffn_size"):
@@ -39,6 +38,6 @@ def scaled(recipe: Recipe, name: str) -> Settings:
     dense = small["model.dense_layers"] = min(full["model.dense_layers"], 1)
     small["model.moe_every"] = min(full["model.moe_every"], small["model.layers"] - dense)
     small["train.accumulation"] = 1
-    if not recipe.data.paths:
+    if not (full["data.paths"] or full["data.tokenizer"]):
         small["model.vocab_size"] = BYTE_VALUES
     return small

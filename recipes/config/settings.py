@@ -1,25 +1,29 @@
-"""Recipe files and command-line values → checked settings such as `{"train.steps": 300}` → a `Recipe`."""
+"""Recipe files and options → settings such as `{"train.steps": 300}` → a checked `Recipe`."""
 
-import math
+import json
 import os
 import tomllib
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import fields
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any
+
+from pydantic import ValidationError
 
 from moe_kernels.recipes.config.recipe import Recipe
-from moe_kernels.recipes.errors import InputError, nearest
-from moe_kernels.recipes.io.files import check_format, open_text
+from moe_kernels.recipes.errors import InputError, explained, nearest
+from moe_kernels.recipes.io.files import FORMAT, as_text, check_format
 
 Settings = dict[str, Any]
 
-FORMAT = 1
-SECTIONS = get_type_hints(Recipe)
-KEYS = {f"{name}.{field.name}": field for name, section in SECTIONS.items() for field in fields(section)}
+KEYS = {
+    f"{section}.{name}": field
+    for section, table in Recipe()
+    for name, field in type(table).model_fields.items()
+}
+DEFAULTS = {key: field.default for key, field in KEYS.items()}
 SHIPPED = {path.stem: path for path in sorted((Path(__file__).parents[1] / "configs").glob("*.toml"))}
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
+_LONGEST_FILE = 2**24
 
 
 def find_recipe(name: str) -> Path:
@@ -31,47 +35,72 @@ def find_recipe(name: str) -> Path:
     raise InputError(f"{name!r} is neither a file nor a recipe; the nearest is {nearest(name, SHIPPED)}")
 
 
-def read_recipe(path: Path) -> Settings:
-    """The settings that a TOML file gives. Its data paths count from its own folder."""
-    with open_text(path) as file:
-        text = file.read()
-    try:
-        document = tomllib.loads(text)
-        check_format(document.pop("format", 1), FORMAT)
-        settings = {key: _checked(key, value) for key, value in _leaves(document)}
-    except ValueError as error:
-        raise InputError(f"{path}: {error}") from None
-    return _absolute(settings, path.parent)
+def read_recipe(path: Path) -> tuple[int, Settings]:
+    """A TOML file's format and settings. Its paths count from its own folder."""
+    with explained(path, ValueError, RecursionError), path.open("rb") as file:
+        if path.stat().st_size > _LONGEST_FILE:
+            raise ValueError(f"a recipe is at most {_LONGEST_FILE >> 20} MiB of TOML")
+        document = tomllib.loads(as_text(file).read())
+        version = check_format(document.pop("format", 1))
+        settings = with_absolute_paths(dict(_leaves(document)), path.parent)
+        checked = to_settings(to_recipe(settings))
+    return version, {key: checked[key] for key in settings}
 
 
-def read_options(options: dict[str, str | list[str]]) -> Settings:
-    """The settings that command-line words give."""
-    return _absolute({key: _checked(key, _from_word(key, word)) for key, word in options.items()}, Path())
+def to_toml(recipe: Recipe) -> str:
+    """A recipe file with every key."""
+    settings = {"format": FORMAT} | to_settings(recipe)
+    return "\n".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
 
 
 def to_recipe(settings: Settings) -> Recipe:
     """The recipe with these settings, and defaults for the others."""
-    sections: dict[str, Settings] = {name: {} for name in SECTIONS}
+    sections: dict[str, Settings] = defaultdict(dict)
     for key, value in settings.items():
-        value = _checked(key, value)
+        if key not in KEYS:
+            raise InputError(f"unknown key {key}; the nearest is {nearest_key(key)}")
         section, name = key.split(".")
-        sections[section][name] = value
-    return Recipe(**{name: SECTIONS[name](**values) for name, values in sections.items()})
+        is_whole = type(value) is float and value.is_integer() and KEYS[key].annotation is int  # as 1e6 is
+        sections[section][name] = int(value) if is_whole else value
+    try:
+        return Recipe.model_validate(sections)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"][:2]))
+        found = f"{key} = {settings[key]!r:.80}: " if key in settings else ""
+        raise InputError(found + first["msg"].removeprefix("Value error, ")) from None
 
 
 def to_settings(recipe: Recipe) -> Settings:
     """Every key of a recipe, with its value."""
-    return {key: getattr(getattr(recipe, key.split(".")[0]), field.name) for key, field in KEYS.items()}
+    return dict(_leaves(recipe.model_dump()))
 
 
 def nearest_key(key: str) -> str:
     """The valid key most like `key`, which may have the wrong section or none."""
     name = key.rpartition(".")[2].lower().replace("-", "_")
     name = "learning_rate" if name == "lr" else name
-    named = [valid for valid, field in KEYS.items() if field.name == name]
+    named = [valid for valid in KEYS if valid.endswith(f".{name}")]
     if not named and "." not in key:
-        return nearest_key(nearest(name, (field.name for field in KEYS.values())))
+        return nearest_key(nearest(name, (valid.split(".")[1] for valid in KEYS)))
     return nearest(key, named or KEYS)
+
+
+def with_absolute_paths(settings: Settings, folder: Path) -> Settings:
+    """Paths count from `folder`. Links are not resolved, so that each keeps its own suffix."""
+
+    def absolute(path: Any) -> Any:
+        return os.path.abspath(folder / os.path.expanduser(path)) if path and isinstance(path, str) else path
+
+    found = dict(settings)
+    for key, value in settings.items():
+        if key in ("data.paths", "data.held_out_paths"):
+            found[key] = tuple(map(absolute, value if isinstance(value, list) else [value]))
+        elif key in ("data.cache", "train.init_from"):
+            found[key] = absolute(value)
+        elif key == "data.tokenizer" and isinstance(value, str) and os.path.exists(absolute(value)):
+            found[key] = absolute(value)  # any other value is a name on the Hub
+    return found
 
 
 def _leaves(table: dict, prefix: str = "") -> Iterator[tuple[str, object]]:
@@ -80,48 +109,3 @@ def _leaves(table: dict, prefix: str = "") -> Iterator[tuple[str, object]]:
             yield from _leaves(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
-
-
-def _absolute(settings: Settings, folder: Path) -> Settings:
-    """Links are not resolved, so that each keeps its own suffix."""
-    if paths := settings.get("data.paths"):
-        settings["data.paths"] = tuple(os.path.abspath(folder / os.path.expanduser(path)) for path in paths)
-    return settings
-
-
-def _from_word(key: str, word: Any) -> object:
-    kind = type(KEYS[key].default)
-    if kind is bool:
-        return {"true": True, "false": False}.get(word.lower(), word)
-    if kind in (int, float):
-        for number in (int, float):
-            with suppress(ValueError):
-                return number(word)
-    return word
-
-
-def _checked(key: str, value: Any) -> Any:
-    """`value` in the type of the key's default, if the key allows it."""
-    if key not in KEYS:
-        raise InputError(f"unknown key {key}; the nearest is {nearest_key(key)}")
-    kind: Any = type(KEYS[key].default)
-    rules = KEYS[key].metadata
-    if kind is tuple:
-        items = [value] if isinstance(value, str) else value
-        if not isinstance(items, list | tuple) or not all(item and isinstance(item, str) for item in items):
-            raise InputError(f"{key} must be a path or a list of paths, got {value!r}")
-        return tuple(items)
-    if (kind, type(value)) == (float, int) or (kind is int and type(value) is float and value.is_integer()):
-        value = kind(value)
-    if type(value) is not kind or (kind is float and not math.isfinite(value)):
-        raise InputError(
-            f"{key} must be {_KINDS[kind]}, such as {str(KEYS[key].default).lower()}, got {value!r}"
-        )
-    if (choices := rules["choices"]) and value not in choices:
-        listed = ", ".join(map(repr, choices))
-        raise InputError(
-            f"{key} must be one of {listed}, got {value!r}; the nearest is {nearest(value, choices)!r}"
-        )
-    if kind in (int, float) and (allowed := min(max(value, rules["least"]), rules["most"])) != value:
-        raise InputError(f"{key} must be at {'least' if allowed > value else 'most'} {allowed}, got {value}")
-    return value

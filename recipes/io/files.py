@@ -1,50 +1,58 @@
 """Reading text from any system, and writing files that survive a kill."""
 
+import io
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from moe_kernels.recipes.errors import InputError
+import xxhash
 
+from moe_kernels.recipes.errors import InputError, explained
 
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Open UTF-8, UTF-16 or UTF-32 text. The reader sees no byte order mark, and one kind of line end."""
-    with path.open("rb") as raw:
-        encoding = json.detect_encoding(raw.read(4))
-    try:
-        with path.open(encoding=encoding) as file:
-            yield file
-    except UnicodeError as error:
-        raise InputError(f"{path} is not Unicode text ({error}): save it as UTF-8") from None
+FORMAT = 2  # of recipe files, run.json and checkpoints
 
 
-def check_format(found: object, newest: int) -> None:
-    """This release can read what is stored in format `found`."""
+def as_text(file: Any) -> io.TextIOWrapper:
+    """A buffered binary file of Unicode as text, with no byte order mark and one kind of line end."""
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]))
+
+
+def checksum(path: Path) -> str:
+    """Of every byte of a file."""
+    total = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            total.update(block)
+    return total.hexdigest()
+
+
+def checksum_of(document: object) -> str:
+    """Of anything that JSON can hold."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(document, sort_keys=True).encode())
+
+
+def check_format(found: object) -> int:
+    """`found`, if this release can read what is stored in that format."""
     if type(found) is not int or found < 1:
-        raise InputError(f"format must be a whole number, such as {newest}, got {found!r}")
-    if found > newest:
-        raise InputError(f"format {found} needs a newer moe_kernels: this one reads up to format {newest}")
+        raise InputError(f"format must be a whole number, such as {FORMAT}, got {found!r}")
+    if found > FORMAT:
+        raise InputError(f"format {found} needs a newer moe_kernels: this one reads up to format {FORMAT}")
+    return found
 
 
-def read_json(path: Path, newest: int) -> dict[str, Any]:
-    """What `write_json` wrote, in any format up to `newest`."""
-    try:
+def read_json(path: Path) -> tuple[int, dict[str, Any]]:
+    """The format and the rest of what `write_json` wrote."""
+    with explained(path, TypeError, ValueError, RecursionError):
         document = dict(json.loads(path.read_bytes()))
-        check_format(document.get("format"), newest)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{path}: {error}") from None
-    return document
+        return check_format(document.pop("format", None)), document
 
 
-def write_json(path: Path, version: int, document: dict[str, Any]) -> None:
+def write_json(path: Path, document: dict[str, Any]) -> None:
     """Replace a file in one step."""
     partial = path.with_suffix(".partial")
-    with partial.open("w") as file:
-        print(json.dumps({"format": version, **document}, indent=2), file=file, flush=True)
+    with explained(f"cannot write {path}", OSError), partial.open("w") as file:
+        print(json.dumps({"format": FORMAT, **document}, indent=2), file=file, flush=True)
         os.fsync(file.fileno())
     rename_durably(partial, path)
 

@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from moe_kernels.recipes.errors import explained
+
 Record = dict[str, Any]
 
 
@@ -23,13 +25,18 @@ class MetricsLog:
 
             self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
 
-    def write(self, record: Record) -> None:
-        """Add a step's record."""
-        self.file.write(json.dumps(record).encode() + b"\n")
-        self.file.flush()
-        if self.board is not None:
+    def write(self, records: list[Record]) -> None:
+        """Add the records of some steps."""
+        with explained(f"cannot write {self.file.name}", OSError):
+            self.file.writelines(json.dumps(record).encode() + b"\n" for record in records)
+            self.file.flush()
+        if self.board is None:
+            return
+        for record in records:
             scalars = {name: value for name, value in record.items() if isinstance(value, float)}
-            scalars |= {f"max_load/layer_{layer}": value for layer, value in enumerate(record["max_load"])}
+            scalars |= {
+                f"max_load/layer_{layer}": value for layer, value in enumerate(record.get("max_load", []))
+            }
             for name, value in scalars.items():
                 self.board.add_scalar(name, value, record["step"])
 
@@ -39,7 +46,8 @@ class MetricsLog:
 
     def close(self) -> None:
         """Finish both files."""
-        self.file.close()
+        with suppress(OSError):  # `write` has reported it
+            self.file.close()
         if self.board is not None:
             self.board.close()
 
@@ -49,13 +57,13 @@ def _end_of_step(lines: Iterable[bytes], step: int) -> int:
     end = offset = 0
     for line in lines:
         offset += len(line)
-        with suppress(ValueError):  # a kill may have torn the line
+        with suppress(ValueError, LookupError, TypeError):  # a kill may have torn the line
             if line.endswith(b"\n") and json.loads(line)["step"] <= step:
                 end = offset
     return end
 
 
 def read_metrics(folder: Path) -> Iterator[Record]:
-    """The records of the run in `folder`."""
-    with (folder / "metrics.jsonl").open("rb") as file:
-        yield from map(json.loads, file)
+    """The whole records of the run in `folder`, which may be writing one."""
+    with (folder / "metrics.jsonl").open("rb") as file, explained(file.name, ValueError):
+        yield from (json.loads(line) for line in file if line.endswith(b"\n"))

@@ -1,4 +1,4 @@
-"""The picture at the end of a run."""
+"""The picture at the end of a run, and that of several runs."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from moe_kernels.recipes.errors import InputError, explained
 from moe_kernels.recipes.io.metrics import read_metrics
 
 
@@ -35,3 +36,34 @@ def draw(folder: Path) -> None:
     for axis in (curves.xaxis, grid.xaxis, grid.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.savefig(folder / "training.png", dpi=120)
+
+
+def compare(folders: list[Path], path: Path) -> list[str]:
+    """Draw the runs' curves together into `path`. Returns a line on each run's last losses."""
+    titles = {
+        "loss": "Training loss",
+        "held_out_loss": "Held-out loss",
+        "max_load": "Busiest expert ÷ an even share",
+    }
+    figure = Figure(figsize=(15, 4), layout="constrained")
+    panels = dict(zip(titles, figure.subplots(1, 3), strict=True))
+    lines, curves = [], []
+    for number, folder in enumerate(folders):
+        if not (folder / "metrics.jsonl").is_file() or not (records := list(read_metrics(folder))):
+            raise InputError(f"there is no run with metrics in {folder}")
+        line = f"{folder}: step {records[-1]['step']}"
+        for name, panel in panels.items():
+            points = {record["step"]: np.max(record[name]) for record in records if name in record}
+            style = {"color": f"C{number}", "marker": "o" if name == "held_out_loss" else ""}
+            curve = panel.plot(list(points), list(points.values()), **style)
+            line += f", {name} {[*points.values()][-1]:.4f}" if points else ""
+        lines.append(line)
+        curves += curve
+    for name, panel in panels.items():
+        panel.set(title=titles[name], xlabel="step")
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+    for label in panels["loss"].legend(curves, [f" {folder}" for folder in folders]).get_texts():
+        label.set_parse_math(False)  # a folder's name is no formula
+    with explained(f"cannot write {path}", ValueError, OSError):
+        figure.savefig(path, dpi=120)
+    return lines

@@ -3,11 +3,13 @@
 import os
 import re
 import time
+from pathlib import Path
 
 import torch
 
 # Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first name that is part of the device's counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def _name(device: torch.device) -> str:
@@ -19,7 +21,10 @@ def memory_bytes(device: torch.device) -> float:
     """All the memory of the device, or infinity where it does not tell."""
     if ask := getattr(torch.get_device_module(device), "mem_get_info", None):
         return ask(device)[1]
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else float("inf")
+    if os.name != "posix":
+        return float("inf")
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else "max"
+    return min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), float(limit.replace("max", "inf")))
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:

@@ -35,6 +35,13 @@ class Ranks:
         """Whether `holds` is true on every rank."""
         return self.sum(torch.tensor(int(holds), device=self.device)).item() == self.size
 
+    def gather(self, value: Result) -> list[Result]:
+        """Each rank's `value`."""
+        values = [value] * self.size
+        if self.group is not None:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
     def on_first(self, work: Callable[[], Result]) -> Result:
         """Do `work` on rank 0 while the others wait. All get its result, or its complaint."""
         if self.group is None:

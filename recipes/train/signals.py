@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as a request to stop, which all ranks follow at the same step."""
+"""Ctrl-C, a hang-up and schedulers' signals as a request to stop, which all ranks follow at the same step."""
 
 import signal
 import time
@@ -9,7 +9,8 @@ import torch
 
 from moe_kernels.recipes.train.ranks import Ranks
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 @contextmanager
@@ -27,12 +28,16 @@ def caught_signals() -> Iterator[dict[int, float]]:
 
     with ExitStack() as handlers:
         for number in _SIGNALS:
-            handlers.callback(signal.signal, number, signal.signal(number, catch))
+            # The rarer signals are left alone where they are ignored, as under nohup, or handled.
+            if number in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(number) == signal.SIG_DFL:
+                handlers.callback(signal.signal, number, signal.signal(number, catch))
         yield caught
 
 
 def signal_on_any_rank(caught: Container[int], ranks: Ranks) -> int:
     """The number of a signal that some rank has caught, or 0. Every rank calls it."""
+    if ranks.group is None:  # with no wait for the device
+        return next((int(number) for number in _SIGNALS if number in caught), 0)
     counts = ranks.sum(torch.tensor([int(number in caught) for number in _SIGNALS], device=ranks.device))
     found = [int(number) for number, count in zip(_SIGNALS, counts.tolist(), strict=True) if count]
     return found[0] if found else 0

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from moe_kernels.recipes.cli import main
+from moe_kernels.recipes.config.request import new_request
 from moe_kernels.recipes.io.metrics import read_metrics
-from moe_kernels.recipes.io.run_folder import new_request
 
 MICRO = Path(__file__).with_name("micro.toml")
 

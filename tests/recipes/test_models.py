@@ -1,13 +1,15 @@
 """The decoder, and the published models' recipes."""
 
+from importlib import import_module
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from moe_kernels.modules import aux_loss
 from moe_kernels.recipes.decoder import Decoder
 from moe_kernels.recipes.sizes import measure
-from tests.oracle import assert_close
 from tests.recipes.runs import command, recipe, records
 
 # name -> (routed experts' parameters, the released weights' total, what the recipe's notes say we lack of it)
@@ -59,20 +61,38 @@ def test_the_flop_count_is_pytorchs():
     assert measure(chosen).flops == pytest.approx(counter.get_total_flops() / tokens.numel(), rel=0.02)
 
 
-def test_the_decoder_is_transformers_mixtral():
-    transformers = pytest.importorskip("transformers")
-    ours = Decoder(recipe(moe__shared_ffn_size=0, model__rope_base=1e6)).eval()
-    sizes = {"vocab_size": 256, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 4}
-    config = transformers.MixtralConfig(**sizes, **heads, experts_implementation="eager")
-    theirs = transformers.MixtralForCausalLM(config).eval()
-    weights = [ours.embedding.weight]
-    for block in ours.blocks:
-        weights += [*block.attention.qkv.weight.split([16, 8, 8]), block.attention.out.weight]
-        weights += [*block.ffn.parameters(), block.attention_norm.weight, block.ffn_norm.weight]
-    for parameter, weight in zip(
-        theirs.parameters(), [*weights, ours.norm.weight, ours.head.weight], strict=True
-    ):
-        parameter.data = weight.detach()
-    tokens = torch.randint(256, (2, 12))
-    assert_close(ours(tokens), theirs(tokens).logits, 1e-5)
+@pytest.mark.parametrize(
+    ("name", "model_type", "coefficient"),
+    [
+        ("mixtral-8x7b", "mixtral", 0.02),
+        ("qwen3-30b-a3b", "qwen3_moe", 0.001),
+        ("gpt-oss-20b", "gpt_oss", 0.001),
+        ("olmoe-1b-7b", "olmoe", 0.01),
+    ],
+)
+def test_the_balance_loss_has_its_published_strength(name, model_type, coefficient):
+    """With the same logits in every layer, transformers' pooling of the layers makes no difference."""
+    theirs = import_module(f"transformers.models.{model_type}.modeling_{model_type}").load_balancing_loss_func
+    chosen = recipe(name, "cpu", router__z_loss=0.0, model__layers=3, model__hidden_size=8)
+    model, x = Decoder(chosen), torch.randn(40, 8)
+    for block in model.blocks:
+        block.ffn.router.load_state_dict(model.blocks[0].ffn.router.state_dict())
+    logits = tuple(block.ffn.router(x).logits for block in model.blocks)
+    wanted = coefficient * theirs(logits, chosen.moe.num_experts, chosen.moe.top_k)
+    assert aux_loss(model).item() == pytest.approx(wanted.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["tiny", "deepseek-v3", "switch"])
+def test_the_dense_baseline_has_the_active_parameters_without_the_routers(name):
+    chosen = recipe(name)
+    routers = len(chosen.model.moe_blocks) * chosen.moe.num_experts * chosen.model.hidden_size
+    dense = measure(recipe(name, model__dense=True))
+    assert (dense.total, dense.experts) == (measure(chosen).active - routers, 0)
+
+
+def test_the_initial_scale_reaches_every_matrix():
+    for name, parameter in Decoder(recipe("tiny", model__init_std=0.006, moe__bias=True)).named_parameters():
+        if name.endswith(("bias", "norm.weight")):
+            assert parameter.unique().tolist() == [name.endswith("weight")]
+        else:
+            assert parameter.std().item() == pytest.approx(0.006, rel=0.1), name

@@ -72,6 +72,15 @@ def test_one_ranks_signal_stops_all_and_they_resume_exactly(ranks, tmp_path):
     assert records(out) == records(whole)
 
 
+def test_muon_on_four_ranks_follows_one_process(ranks, tmp_path):
+    """Its iteration is in bfloat16, which magnifies the rounding of the ranks' sums."""
+    out, words = tmp_path / "out", ("--train.optimizer", "muon", "--steps", 4)
+    assert ranks(4, on_rank, out, *words, "--expert-parallel", 2, "--stop-after", 2) == [0] * 4
+    assert column(train(out, "--resume", "--expert-parallel", 1)) == pytest.approx(
+        column(train(tmp_path / "alone", *CPU, *words)), rel=2e-4
+    )
+
+
 def on_own_disk(folder):
     os.mkdir(own := folder / str(dist.get_rank()))
     with chdir(own):

@@ -1,10 +1,17 @@
 """Recipe files and the command line."""
 
+import inspect
+import os
+import sys
 import tomllib
 from pathlib import Path
+from typing import get_args
 
 import pytest
+import torch
 
+from moe_kernels.modules import MoELayer, TopKRouter
+from moe_kernels.recipes import cli
 from moe_kernels.recipes.config.settings import KEYS, SHIPPED, read_recipe
 from moe_kernels.recipes.sizes import measure
 from tests.recipes.runs import MICRO, command, recipe
@@ -16,7 +23,7 @@ TEXT = '[about]\nsummary = "größer"\n\n[moe]\nnum_experts = 4\n'
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n\n"])
 def test_how_a_recipe_was_saved_changes_nothing(encoding, newline):
     Path("MINE.TOML").write_bytes(TEXT.replace("\n", newline).encode(encoding))
-    assert read_recipe(Path("MINE.TOML")) == {"about.summary": "größer", "moe.num_experts": 4}
+    assert read_recipe(Path("MINE.TOML")) == (1, {"about.summary": "größer", "moe.num_experts": 4})
 
 
 @pytest.mark.parametrize(
@@ -27,22 +34,29 @@ def test_how_a_recipe_was_saved_changes_nothing(encoding, newline):
         ("step = 4", "the nearest is train.steps"),
         ("[trian]\nseed = 4", "the nearest is train.seed"),
         ("train = 4", "unknown key train"),
-        ("moe.activation = 'swigu'", "got 'swigu'; the nearest is 'swiglu'"),
-        ("train.steps = 'many'", "train.steps must be a whole number"),
-        ("train.steps = true", "train.steps must be a whole number"),
-        ("train.steps = 1.5", "train.steps must be a whole number"),
-        ("train.steps = 0", "train.steps must be at least 1, got 0"),
-        ("train.learning_rate = nan", "train.learning_rate must be a number"),
-        ("data.held_out = 5", "data.held_out must be at most 0.5"),
-        ("data.paths = [1]", "data.paths must be a path or a list of paths"),
+        ("moe.activation = 'swigu'", "moe.activation = 'swigu': Input should be 'swiglu', "),
+        ("train.steps = 'many'", "train.steps = 'many': Input should be a valid integer"),
+        ("train.steps = true", "should be a valid integer"),
+        ("train.steps = 1.5", "should be a valid integer"),
+        ("train.steps = 0", "train.steps = 0: Input should be greater than 0"),
+        ("train.learning_rate = nan", "should be a finite number"),
+        ("data.held_out = 5", "less than or equal to 0.5"),
+        ("model.layers = 1e9", "model.layers = 1000000000.0: Input should be less than or equal to 1024"),
+        ("model.hidden_size = 1e30", "model.hidden_size = 1e+30: Input should be less than or equal"),
+        ("model.heads = " + "9" * 5000, "mine.toml: Exceeds the limit"),
+        ("a = " + "[" * 5000, "mine.toml: it is nested too deeply"),
+        ("a." * 5000 + "a = 1", "mine.toml: it is nested too deeply"),
+        ("moe.shared_gate = true", "shared_gate needs a shared expert"),
+        ("data.paths = [1]", "data.paths = (1,): Input should be a valid string"),
         ("model.kv_heads = 3", "must divide model.heads = 4, got 3; the nearest is 2"),
-        ("model.head_size = 7", "must be even"),
+        ("model.head_size = 7", "a multiple of 2"),
         ("model.dense_layers = 2", "no block has experts"),
         ("moe.top_k = 9", "top_k must be at most num_experts, 8, got 9"),
         ("data.paths = '~draft of it.txt'", "~draft of it.txt is neither a file nor a folder"),
-        ("format = 2", "format 2 needs a newer moe_kernels"),
+        ("format = 3", "format 3 needs a newer moe_kernels"),
         ("\n[train", "line 2"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_a_bad_recipe_is_refused_with_its_cause(refusal, text, message):
     Path("mine.toml").write_text(text + "\n")
@@ -60,15 +74,21 @@ def test_a_bad_recipe_is_refused_with_its_cause(refusal, text, message):
         ("tiny --dryrun", "the nearest is --dry-run"),
         ("tiny --lr 0.01", "the nearest is --train.learning_rate"),
         ("tiny train.steps=3", "unexpected 'train.steps=3' after the recipe"),
-        ("tiny --backend tritn", "the nearest is 'triton'"),
+        ("tiny --backend tritn", "'triton'"),
         ("tiny --backend hopper --train.device cpu", "cannot run on cpu"),
-        ("tiny --train.compile maybe", "must be true or false"),
+        ("tiny --train.compile maybe", "invalid boolean value"),
         ("tiny --stop-after 0", "--stop-after must be at least 1"),
-        ("tiny --resume", "--resume needs --out"),
-        ("tiny --resume --out nowhere", "no run to resume in nowhere"),
+        ("tiny --resume", "need --out"),
+        ("tiny --resume --out nowhere", "no run in nowhere"),
         ("tiny --expert-parallel 2", "the nearest is 1"),
         ("tiny --train.accumulation 17", "train.batch_size must be at least 17"),
         ("deepseek-v3", "--scale gpu"),
+        (
+            "tiny --train.batch_size 1e6 --train.seq_len 4096",
+            "a batch of 1,000,000 sequences of 4,096 tokens",
+        ),
+        ("tiny --train.learning_rate inf", "should be a finite number"),
+        ("--out nowhere --generate a --evaluate", "not allowed with"),
     ],
 )
 def test_a_bad_command_is_refused_with_its_cause(refusal, words, message):
@@ -110,4 +130,29 @@ def test_list_and_help_show_every_recipe_and_key(capsys):
 
 @pytest.mark.parametrize("key", ["moe.activation", "router.score"])
 def test_the_modules_take_every_choice_on_offer(key):
-    assert all(measure(recipe(**{key: choice})).total for choice in KEYS[key].metadata["choices"])
+    assert all(measure(recipe(**{key: choice})).total for choice in get_args(KEYS[key].annotation))
+
+
+def test_every_argument_of_the_layer_and_the_router_is_a_key():
+    elsewhere = {"hidden_size", "router", "process_group", "device", "dtype"}
+    names = {*inspect.signature(MoELayer).parameters, *inspect.signature(TopKRouter).parameters} - elsewhere
+    assert [name for name in names if f"moe.{name}" not in KEYS and f"router.{name}" not in KEYS] == []
+
+
+def test_without_the_extra_the_command_says_what_to_install(refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pydantic", None)
+    assert "pydantic not found: pip install 'moe-training-kernels[train]'" in refusal("tiny")
+
+
+def test_the_command_restarts_once_so_that_idle_threads_sleep(monkeypatch):
+    restarts = []
+    monkeypatch.setattr(os, "execve", lambda *given: restarts.append(given))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(sys, "argv", ["bin/moe-train", "--list"])
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    cli.main()
+    ((_, words, environment),) = restarts
+    assert (words[1:], environment["OMP_WAIT_POLICY"]) == (sys.orig_argv[1:], "PASSIVE")
+    monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
+    cli.main()
+    assert len(restarts) == 1

@@ -1,6 +1,7 @@
 """What a run computes and writes."""
 
 import math
+from contextlib import nullcontext
 from functools import partialmethod
 from pathlib import Path
 
@@ -68,9 +69,11 @@ def test_uneven_accumulation_gives_the_gradient_of_the_whole_batch(tmp_path, no_
 def test_the_optimizer_gets_the_clipped_gradient(most, device):
     trainer = Trainer(recipe(train__max_grad_norm=most), Ranks(device))
     record = trainer.step(1, torch.randint(256, (6, 17)))
-    used = torch.cat([state["exp_avg"].flatten() for state in trainer.optimizer.state.values()]).norm() / 0.1
+    used = (
+        torch.cat([state["exp_avg"].flatten() for state in trainer.optimizers[0].state.values()]).norm() / 0.1
+    )
     assert record["grad_norm"] > 0.1
-    assert used.item() == pytest.approx(most or record["grad_norm"], rel=1e-3)
+    assert used.item() == pytest.approx(most or record["grad_norm"].item(), rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +90,19 @@ def test_bfloat16_follows_the_float32_curve(tmp_path, no_picture):
     assert narrow != wide
 
 
+def test_fp8_follows_the_float32_curve_and_its_weight_cache_is_never_stale(
+    tmp_path, no_picture, monkeypatch, device
+):
+    backend = "reference" if device.type == "cpu" else "auto"
+    words = "--steps", 3, "--train.accumulation", 2, "--backend", backend
+    wide = column(train(tmp_path / "wide", *words))
+    cached = column(train(tmp_path / "cached", *words, "--moe.precision", "fp8"))
+    monkeypatch.setattr("moe_kernels.recipes.train.trainer.fp8_weight_cache", nullcontext)
+    assert cached == column(train(tmp_path / "uncached", *words, "--moe.precision", "fp8"))
+    assert cached == pytest.approx(wide, rel=5e-3)
+    assert cached != wide
+
+
 def test_compiled_blocks_follow_the_plain_curve(tmp_path, no_picture, monkeypatch, device):
     compiler = "aot_eager" if device.type == "cpu" else "inductor"  # C++ is slow to build
     counter = CompileCounterWithBackend(compiler)
@@ -94,6 +110,41 @@ def test_compiled_blocks_follow_the_plain_curve(tmp_path, no_picture, monkeypatc
     compiled = column(train(tmp_path / "compiled", "--train.compile"))
     assert compiled == pytest.approx(column(train(tmp_path / "plain")), rel=1e-4)
     assert counter.frame_count == 1  # for all blocks, steps and evaluations
+
+
+@pytest.mark.parametrize("key", ["train.activation_checkpointing", "moe.low_memory"])
+def test_saving_memory_changes_no_loss(key, tmp_path, no_picture):
+    common = "--router.jitter", 0.1, "--steps", 3
+    plain, lean = train(tmp_path / "plain", *common), train(tmp_path / "lean", *common, f"--{key}")
+    for name in ("loss", "aux_loss", "grad_norm"):
+        assert column(lean, name) == pytest.approx(column(plain, name), rel=1e-4)
+    assert lean[-1]["expert_load"] == plain[-1]["expert_load"]
+
+
+def test_activation_checkpointing_keeps_far_less(device):
+    def kept(on):
+        trainer, sizes = Trainer(recipe(train__activation_checkpointing=on), Ranks(device)), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            trainer.model(torch.ones(6, 16, dtype=torch.long, device=device))
+        return sum(sizes)
+
+    assert kept(True) < kept(False) / 2
+
+
+def test_muon_takes_the_hidden_matrices_learns_and_resumes_exactly(tmp_path, no_picture, device):
+    words = "--train.optimizer", "muon", "--moe.bias", "--moe.shared_gate"
+    whole = train(tmp_path / "whole", *words)
+    train(tmp_path / "parts", *words, "--stop-after", 3)
+    assert train(tmp_path / "parts", "--resume", *words)[3:] == whole[3:]
+    assert whole[-1]["held_out_loss"] < whole[0]["loss"] - 0.3
+    trainer = Trainer(recipe(train__optimizer="muon", moe__bias=True, moe__shared_gate=True), Ranks(device))
+    trainer.step(1, torch.randint(256, (6, 17)))
+    assert {
+        name.split(".", 2)[2].removesuffix(".weight") for name in trainer.tensors()["momentum_buffer"]
+    } == {
+        *("attention.qkv", "attention.out"),
+        *(f"ffn.{part}.{name}" for part in ("experts", "shared") for name in ("gate_up_proj", "down_proj")),
+    }
 
 
 def test_the_chosen_back_end_is_in_force(tmp_path, no_picture, monkeypatch):

@@ -1,0 +1,1 @@
+"""A run as a model that transformers loads without this package."""
