@@ -41,10 +41,17 @@ def boolean(word: str) -> bool:
     return TypeAdapter(bool).validate_strings(word)
 
 
+def switch(word: str) -> bool | str:
+    """The same, or auto."""
+    return word if word == "auto" else boolean(word)
+
+
 def _form(kind: Any) -> dict[str, Any]:
     """How a key of this type is written on the command line."""
     if kind is bool:
         return {"type": boolean, "nargs": "?", "const": True, "metavar": "true|false"}
+    if True in get_args(kind):
+        return _form(bool) | {"type": switch, "metavar": "true|false|auto"}
     if get_origin(kind) is tuple:
         return {"nargs": "+", "action": "extend", "metavar": "PATH"}
     if get_origin(kind) is Literal:

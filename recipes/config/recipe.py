@@ -150,7 +150,9 @@ class TrainConfig(Section):
     dtype: Literal["auto", "bfloat16", "float32"] = key("auto", "of matmuls; auto: bfloat16 except on a CPU")
     device: Literal["auto", "cpu"] = key("auto", "auto is the best device present")
     backend: Literal[AUTOMATIC, *NAMES] = key(AUTOMATIC, "the kernels' back end")  # type: ignore[valid-type]
-    compile: bool = key(False, "run each block through torch.compile")
+    compile: Literal[False, True, "auto"] = key(
+        False, "run each block through torch.compile; auto: on one GPU"
+    )
     activation_checkpointing: bool = key(False, "keep only each block's input, and recompute it in backward")
     deterministic: bool = key(True, "use only those of torch's kernels that give the same bits every time")
     expert_parallel: SizeOrZero = key(0, "ranks that share the experts; 0 for as many as divide them")

@@ -22,7 +22,7 @@ SCALES = {
     "cpu": Scale(
         {"model.hidden_size": 64, "model.layers": 2, "model.head_size": 16}
         | {"train.seq_len": 64, "train.batch_size": 16, "train.steps": 200, "train.warmup_steps": 20},
-        {"train.learning_rate": 5e-3, "train.dtype": "auto", "train.compile": False},
+        {"train.learning_rate": 5e-3, "train.dtype": "auto"},
     ),
 }
 

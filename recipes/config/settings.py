@@ -41,7 +41,7 @@ def read_recipe(path: Path) -> tuple[int, Settings]:
         if path.stat().st_size > _LONGEST_FILE:
             raise ValueError(f"a recipe is at most {_LONGEST_FILE >> 20} MiB of TOML")
         document = tomllib.loads(as_text(file).read())
-        version = check_format(document.pop("format", 1))
+        version = check_format(document.pop("format", FORMAT))
         settings = with_absolute_paths(dict(_leaves(document)), path.parent)
         checked = to_settings(to_recipe(settings))
     return version, {key: checked[key] for key in settings}

@@ -21,8 +21,8 @@ def export(request: Request, run: Path, folder: Path) -> str:
     options = configuration(request.recipe)
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise InputError(f"{folder} already exists and is not an empty folder: choose another --export")
-    unrounded = request.model_copy(update={"options": request.options | {"moe.precision": "none"}})
-    with open_trained(unrounded, run, on_cpu=True) as trained:
+    plain = request.options | {"moe.precision": "none", "train.compile": False}
+    with open_trained(request.model_copy(update={"options": plain}), run, on_cpu=True) as trained:
         tokenizer = trained.vocabulary.tokenizer
         end = tokenizer.end_of_text if tokenizer else None
         with explained(f"transformers' {options['model_type']} cannot express this recipe", Exception):

@@ -4,6 +4,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from moe_kernels.backends import unsupported_reason
 from moe_kernels.modules import MoELayer
 from moe_kernels.modules.parallel import expert_parallel
 from moe_kernels.recipes.config.recipe import Recipe
@@ -16,10 +17,16 @@ def build_model(recipe: Recipe, ranks: Ranks) -> Decoder:
     torch.manual_seed(recipe.train.seed)
     with ranks.device:
         model = Decoder(recipe) if ranks.group is None else _sharded(recipe, ranks)
-    if recipe.train.compile:
+    if _suits_compiler(ranks) if recipe.train.compile == "auto" else recipe.train.compile:
         for block in model.blocks:
             block.compile()
     return model
+
+
+def _suits_compiler(ranks: Ranks) -> bool:
+    """One NVIDIA GPU, on which Triton works."""
+    nvidia = ranks.device.type == "cuda" and torch.version.hip is None
+    return nvidia and ranks.group is None and not unsupported_reason("triton", ranks.device, torch.bfloat16)
 
 
 def _sharded(recipe: Recipe, ranks: Ranks) -> Decoder:

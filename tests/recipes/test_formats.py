@@ -21,8 +21,14 @@ DATA = ("--data", FORMATS / "tokens.bin")
 
 
 def test_a_silent_recipe_means_what_it_always_did():
-    Path("empty.toml").touch()
+    Path("empty.toml").write_text("format = 1")
     assert recipe("empty.toml") == recipe(FORMATS / "defaults.toml")
+
+
+def test_only_a_recipe_that_names_format_1_reads_data_as_that_did():
+    for head, as_format_1 in [("format = 1", True), ("format = 2", False), ("", False)]:
+        Path("mine.toml").write_text(f'{head}\ndata.paths = ["corpus"]')
+        assert recipe("mine.toml").data.as_format_1 == as_format_1
 
 
 def test_a_run_in_format_1_resumes_with_the_losses_it_had(capsys):

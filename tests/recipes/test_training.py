@@ -112,6 +112,13 @@ def test_compiled_blocks_follow_the_plain_curve(tmp_path, no_picture, monkeypatc
     assert counter.frame_count == 1  # for all blocks, steps and evaluations
 
 
+def test_auto_compiles_only_on_a_gpu(monkeypatch, device):
+    compiled = []
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda block: compiled.append(block))
+    model = Trainer(recipe(train__compile="auto"), Ranks(device)).model
+    assert compiled == (list(model.blocks) if device.type == "cuda" else [])
+
+
 @pytest.mark.parametrize("key", ["train.activation_checkpointing", "moe.low_memory"])
 def test_saving_memory_changes_no_loss(key, tmp_path, no_picture):
     common = "--router.jitter", 0.1, "--steps", 3
