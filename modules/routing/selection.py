@@ -6,7 +6,6 @@ their number.
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from moe_kernels import radix_sort
@@ -25,7 +24,7 @@ def _finite(scores: Tensor) -> Tensor:
 
 def limit_to_groups(scores: Tensor, num_groups: int, top_groups: int, group_top_k: int) -> Tensor:
     """-inf outside each token's best groups. A group counts as the sum of its `group_top_k` best scores."""
-    grouped = rearrange(_finite(scores), "t (g e) -> t g e", g=num_groups)
+    grouped = _finite(scores).unflatten(1, (num_groups, scores.shape[1] // num_groups))
     best = grouped.gather(2, top_k(grouped, min(group_top_k, grouped.shape[2]))).sum(2)
     chosen = slots_per_expert(top_k(best, top_groups), num_groups) > 0
     return grouped.masked_fill(~chosen[:, :, None], -torch.inf).flatten(1)

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -23,7 +24,7 @@ TEXT = '[about]\nsummary = "größer"\n\n[moe]\nnum_experts = 4\n'
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n\n"])
 def test_how_a_recipe_was_saved_changes_nothing(encoding, newline):
     Path("MINE.TOML").write_bytes(TEXT.replace("\n", newline).encode(encoding))
-    assert read_recipe(Path("MINE.TOML")) == (1, {"about.summary": "größer", "moe.num_experts": 4})
+    assert read_recipe(Path("MINE.TOML")) == (2, {"about.summary": "größer", "moe.num_experts": 4})
 
 
 @pytest.mark.parametrize(
@@ -140,9 +141,21 @@ def test_every_argument_of_the_layer_and_the_router_is_a_key():
     assert [name for name in names if f"moe.{name}" not in KEYS and f"router.{name}" not in KEYS] == []
 
 
-def test_without_the_extra_the_command_says_what_to_install(refusal, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pydantic", None)
-    assert "pydantic not found: pip install 'moe-training-kernels[train]'" in refusal("tiny")
+def test_without_the_extra_the_layer_trains_and_the_command_says_what_to_install():
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({set(cli._EXTRA) - {"filelock"}}))  # torch itself needs filelock
+import torch
+from moe_kernels.modules import ExpertMuon, MoELayer, TopKRouter
+from moe_kernels.recipes.cli import main
+layer = MoELayer(8, 8, 4, 2, router=TopKRouter(8, 4, 2, num_groups=2))
+layer(torch.randn(3, 8)).sum().backward()
+ExpertMuon(layer.experts.parameters()).step()
+sys.exit(main(["tiny"]))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 2, done.stderr
+    assert "xxhash not found: pip install 'moe-training-kernels[train]'" in done.stderr
 
 
 def test_the_command_restarts_once_so_that_idle_threads_sleep(monkeypatch):
