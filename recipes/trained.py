@@ -51,7 +51,8 @@ class Trained:
             if (tokens := len(windows.span) - 1) < 1:
                 raise InputError(f"the data is too short: it has {tokens + 1} tokens, and a loss needs 2")
             size = recipe.train.batch_size
-            batches = tqdm(windows.once(size), total=len(windows) // size + 1, unit="batch", delay=2)
+            count = -(-len(windows) // size) + bool(tokens % windows.seq_len)
+            batches = tqdm(windows.once(size), total=count, unit="batch", delay=2)
             loss = self.trainer.held_out_loss(batches)
         return {"step": self.step, "tokens": tokens, "loss": loss, "perplexity": math.exp(min(loss, 700))}
 

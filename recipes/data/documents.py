@@ -1,6 +1,7 @@
 """Text, JSON, Parquet and Arrow files → documents, in memory that does not grow with the file."""
 
 import json
+import logging
 import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -17,6 +18,8 @@ from moe_kernels.recipes import format_1
 from moe_kernels.recipes.config.recipe import DataConfig
 from moe_kernels.recipes.errors import InputError, explained
 from moe_kernels.recipes.io.files import as_text
+
+log = logging.getLogger(__name__)
 
 Document = Iterable[str]  # in pieces, since one text file may be larger than memory
 
@@ -50,6 +53,8 @@ def documents(path: Path, raw: IO[bytes], config: DataConfig) -> Iterator[Docume
                 raise ValueError(f"record {records} has {text!r:.40} under {key!r}, which is not text")
     if records and not texts:
         raise InputError(f"{path}: no record has text under data.text_key = {key!r}")
+    if texts < records:
+        log.warning(f"{path}: leaving out {records - texts:,} of {records:,} records without {key!r}")
 
 
 def builtin_text(name: str) -> Iterable[bytes]:
@@ -62,7 +67,8 @@ def builtin_text(name: str) -> Iterable[bytes]:
 
 
 def _text(path: Path, file: IO[bytes], as_format_1: bool) -> Iterator[str]:
-    with explained(path, Exception), explained("this is not Unicode text; save it as UTF-8", UnicodeError):
+    advice = "this is not Unicode text; unpack it if it is an archive, or else save it as UTF-8"
+    with explained(path, Exception), explained(advice, UnicodeError):
         text = as_text(file)
         for piece in (
             format_1.without_blank_lines(text) if as_format_1 else iter(partial(text.read, _BLOCK), "")
@@ -86,7 +92,7 @@ def _json(file: IO[bytes], key: str) -> Iterator[object]:
 def _lines(text: TextIO) -> Iterator[object]:
     for number, line in enumerate(iter(partial(text.readline, LONGEST_RECORD + 1), ""), 1):
         _check_length(len(line))
-        with explained(f"line {number}", ValueError, RecursionError):
+        with explained(f"line {number} is not one JSON record", ValueError, RecursionError):
             records = [] if line.isspace() else [json.loads(line)]
         yield from records
 

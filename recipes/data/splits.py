@@ -62,11 +62,14 @@ def evaluation_files(paths: Sequence[str]) -> list[Path]:
 def _by_split(paths: list[Path]) -> dict[str, list[Path]]:
     """A path's own name counts only beside a path to train on: `--data test.txt` means what it says."""
     listed = _without_cards(paths) if len(paths) > 1 else paths
-    names_count = any(_split_of([path.name]) == "train" for path in listed)
+    beside_train = {path.parent.parent for path in listed if _SPLITS.get(path.parent.name.lower()) == "train"}
+    # The shell's */*.parquet gives files whose split only their folder tells.
+    names = {path: [path.parent.name * (path.parent.parent in beside_train), path.name] for path in listed}
+    names_count = any(_split_of(own) == "train" for own in names.values())
     splits: dict[Path, tuple[Path, str]] = {}
     for path in listed:
         for file in _files(path):
-            split = _split_of([path.name * names_count, *file.relative_to(path).parts])
+            split = _split_of([*(names[path] if names_count else []), *file.relative_to(path).parts])
             if file.resolve() not in splits or split != "train":  # a second copy could be held out
                 splits[file.resolve()] = file, split
     return {

@@ -142,6 +142,8 @@ def test_a_folder_is_read_once_in_name_order_without_hidden_or_foreign_files(cap
             "d/notice_1.txt",
             "d/testset.txt",
         ),
+        ("d/test/0.txt d/train/0.txt", "", "d/test/0.txt d/train/0.txt", "d/train/0.txt", "d/test/0.txt"),
+        ("dev/a.txt b/c.txt", "", "dev/a.txt b/c.txt", "dev/a.txt b/c.txt", ""),
         ("test.txt", "", "test.txt", "test.txt", ""),
         ("README.md", "", "README.md", "README.md", ""),
         ("d", "d/b.txt", "d/a.txt d/b.txt d/test.txt", "d/a.txt", "d/b.txt"),
@@ -163,6 +165,12 @@ def test_held_out_files_leave_all_the_rest_to_train_on():
         assert torch.cat([b[:, 1:].flatten() for b in data.held_out.once(4)]).tolist() == list(
             range(101, 120)
         )
+
+
+def test_records_without_text_are_counted(caplog):
+    write({"a.jsonl": '{"text": "a"}\n{"text": null}\n{"body": "b"}'})
+    assert bytes(tokens("a.jsonl")) == b"a\n"
+    assert "leaving out 2 of 3 records" in caplog.text
 
 
 def test_a_link_is_read_by_its_own_suffix():
@@ -199,10 +207,10 @@ def test_token_files_are_joined_end_to_end():
         ("a.txt", b"text", "--data.held_out_paths a.txt", "a.txt is held out"),
         ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "", "a.txt.gz: Compressed file ended"),
         ("a.jsonl.zst", COMPRESS[".zst"](b"{}\n" * 99)[:-3], "", "a.jsonl.zst: Compressed file ended"),
-        ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "", "a.jsonl: line 3: Expecting value"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "", "a.jsonl: line 3 is not one JSON record"),
         ("a.jsonl", b'{"text": "\\ud800"}', "", "a.jsonl: record 1 is not valid text"),
         ("a.jsonl", b'{"text": "a"}\n{"text": 5}', "", "record 2 has 5 under 'text'"),
-        ("a.jsonl", b'{"a": ' + b"[" * 5000, "", "a.jsonl: line 1: it is nested too deeply"),
+        ("a.jsonl", b'{"a": ' + b"[" * 5000, "", "record: it is nested too deeply"),
         ("a.jsonl", b'{"id": 1, "body": "a"}', "", "no record has text under data.text_key = 'text'"),
         ("a.jsonl", b'{"text": "' + b"a" * 2**20, "", "a.jsonl: a record is longer than the limit"),
         ("a.json", b'[{"text": "' + b"a" * 2**20, "", "a.json: a record is longer than the limit"),
