@@ -57,8 +57,10 @@ def rows_to_ranks(model: Model, degree: int) -> tuple[Tensor, Tensor]:
 
 def bytes_to_ranks(model: Model, degree: int) -> tuple[Tensor, Tensor]:
     """What rank 0 sends to each rank in a step: with a row for each token and rank, and for each slot."""
-    (rows, slots), row, choices = rows_to_ranks(model, degree), 2 * model.shape.hidden, 8 * model.shape.top_k
-    return rows * (TRANSFERS * row + 2 * choices), slots * TRANSFERS * row
+    (rows, slots), row, top_k = rows_to_ranks(model, degree), 2 * model.shape.hidden, model.shape.top_k
+    filler = -(row + 8 * top_k) % 128
+    routing = 3 * 4 * top_k + filler  # the ids, the weights and their gradients
+    return rows * (TRANSFERS * row + routing), slots * TRANSFERS * row
 
 
 def traffic(models: dict[str, Model], options: argparse.Namespace) -> None:
@@ -71,10 +73,14 @@ def traffic(models: dict[str, Model], options: argparse.Namespace) -> None:
             print(f"| {name} | {devices} | {degree} | {ours:,} | {theirs:,} | {links:.1f} |", flush=True)
 
 
-def step(model: Model, mesh: DeviceMesh | None, forwards: int = 1, **options: Any) -> Run:
+def step(
+    model: Model, mesh: DeviceMesh | None, forwards: int = 1, precision: str | None = None, **options: Any
+) -> Run:
     """The experts' forward and backward pass. Any further forward passes come first, without gradients."""
     shape, device, ids = model.shape, best_device(), model.route()
-    experts = GroupedExpertFFN(shape.hidden, shape.ffn, shape.experts, device="meta", dtype=torch.bfloat16)
+    experts = GroupedExpertFFN(
+        shape.hidden, shape.ffn, shape.experts, precision=precision, device="meta", dtype=torch.bfloat16
+    )
     if mesh is not None:
         expert_parallel(experts, mesh, **options)
     experts.to_empty(device=device).reset_parameters()
@@ -118,8 +124,14 @@ def one_rank(model: Model, seconds: float) -> None:
     plain = milliseconds(step(model, None), seconds)
     print(f"unsharded: {plain:.2f} ms")
     with world(None, 1) as mesh:
-        for name, bound in {"one rank": None, "one rank, rows_per_peer": model.shape.tokens}.items():
-            time = milliseconds(step(model, mesh, rows_per_peer=bound), seconds)
+        runs = {
+            "one rank": step(model, mesh),
+            "with rows_per_peer": step(model, mesh, rows_per_peer=model.shape.tokens),
+        }
+        if mesh.device_type == "cuda":
+            runs["in a CUDA graph"] = captured(runs["with rows_per_peer"])
+        for name in list(runs):
+            time = milliseconds(runs.pop(name), seconds)  # a graph must be gone before its process group
             print(f"{name}: {time:.2f} ms, {time / plain:.2f} times that", flush=True)
 
 
@@ -127,26 +139,28 @@ def simulated(model: Model, options: argparse.Namespace) -> None:
     """One rank of a node. What is hidden is the time saved against a step that waits for every transfer."""
     from benchmarks.links import simulated_links
 
+    def timed(graph: bool, *work: Any, chunks: int = 1) -> float:
+        run = step(model, mesh, *work, chunks=chunks, rows_per_peer=bound if graph else None)
+        return milliseconds(captured(run) if graph else run, options.seconds)
+
     bound = int(rows_to_ranks(model, NODE)[0].max() * 1.02)
-    delay = float(bytes_to_ranks(model, NODE)[0][1:].sum()) / options.node_gbs / 1e6
     with (
         world("fake", NODE) as mesh,
         simulated_links(model.shape, NODE, options.node_gbs, options.held) as links,
     ):
-        links.blocking = True
-        serial = milliseconds(step(model, mesh), options.seconds)
-        links.blocking = False
-        print(f"simulated, {NODE} ranks, nothing overlapped: {serial:.2f} ms, of which links {delay:.2f} ms")
-        for chunks, spare in product(options.chunks, options.spare):
-            with spare_multiprocessors(spare):
-                graph = captured(step(model, mesh, chunks=chunks, rows_per_peer=bound))
-                for name, run in {"eager": step(model, mesh, chunks=chunks), "CUDA graph": graph}.items():
-                    time = milliseconds(run, options.seconds)
-                    hidden = (serial - time) / delay
-                    print(
-                        f"{chunks} chunks, {spare} spare, {name}: {time:.2f} ms, {hidden:.0%} hidden",
-                        flush=True,
-                    )
+        for name, graph in {"eager": False, "CUDA graph": True}.items():
+            with links.in_series():
+                delay = links.delay(step(model, mesh, rows_per_peer=bound if graph else None))
+                serial = timed(graph)
+            print(f"simulated, {name}, nothing overlapped: {serial:.2f} ms, of which links {delay:.2f} ms")
+            for chunks, spare in product(options.chunks, options.spare):
+                with spare_multiprocessors(spare):
+                    time = timed(graph, chunks=chunks)
+                print(f"{chunks} chunks, {spare} spare: {time:.2f} ms, {(serial - time) / delay:.0%} hidden")
+        for precision in (None, "fp8"):  # the work of OPTMoE's published figure
+            links.fp8 = precision is not None
+            time = timed(True, 2, precision, chunks=max(options.chunks))
+            print(f"two forward passes and a backward, {precision or 'bf16'}, CUDA graph: {time:.2f} ms")
 
 
 def main(arguments: list[str] | None = None) -> None:

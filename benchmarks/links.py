@@ -19,6 +19,7 @@ from torch import Tensor
 from triton.language.extra.cuda import globaltimer
 
 from benchmarks.shapes import Shape
+from benchmarks.timing import Run
 
 
 @triton.jit(do_not_specialize=["blocks", "nanoseconds"])
@@ -51,13 +52,15 @@ class Transfer(NamedTuple):
 
 @dataclass
 class Links:
-    """Rank 0's, at `gbs` GB/s, on `held` multiprocessors. If `blocking`, nothing runs beside a transfer."""
+    """Rank 0's, at `gbs` GB/s, on `held` multiprocessors."""
 
     shape: Shape
     ranks: int
     gbs: float
     held: int
     blocking: bool = False
+    fp8: bool = False
+    nanoseconds: int = 0  # of all transfers so far
     stream: torch.cuda.Stream = field(default_factory=torch.cuda.Stream)
     first_experts: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
 
@@ -66,9 +69,10 @@ class Links:
     ) -> Any:
         if sent is None:  # the row counts
             return out.copy_(rows)
-        if rows.shape[1] == 2 * self.shape.top_k and rows.dtype == torch.float32:
-            rows[:, : self.shape.top_k].sub_(self._first_experts(sent))  # a mirror rank asks for our experts
+        if rows.dtype == torch.int32:  # tokens with their routing: a mirror rank asks for our experts
+            rows.narrow(1, self.ids_column, self.shape.top_k).sub_(self._first_experts(sent))
         nanoseconds = int(rows.nbytes * sum(sent[1:]) / sum(sent) / self.gbs)
+        self.nanoseconds += nanoseconds
         source, target, block = rows.view(torch.int32), out.view(torch.int32), 2**14
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
@@ -81,11 +85,29 @@ class Links:
             transfer.wait()
         return transfer
 
+    @contextmanager
+    def in_series(self) -> Iterator[None]:
+        """In the block, nothing runs beside a transfer."""
+        self.blocking = True
+        yield
+        self.blocking = False
+
+    def delay(self, run: Run) -> float:
+        """The milliseconds that the transfers of one call take."""
+        before = self.nanoseconds
+        run()
+        return (self.nanoseconds - before) / 1e6
+
+    @property
+    def ids_column(self) -> int:
+        """In a row of `Cargo.to_words`, the ids follow the token, any scale, and the routing weights."""
+        return (self.shape.hidden // 4 + 4 if self.fp8 else self.shape.hidden // 2) + self.shape.top_k
+
     def _first_experts(self, sent: list[int]) -> Tensor:
         """For each row, the first expert of the rank that it goes to."""
         if (key := tuple(sent)) not in self.first_experts:
             firsts = torch.arange(self.ranks) * (self.shape.experts // self.ranks)
-            self.first_experts[key] = firsts.repeat_interleave(torch.tensor(sent))[:, None].float().cuda()
+            self.first_experts[key] = firsts.repeat_interleave(torch.tensor(sent))[:, None].int().cuda()
         return self.first_experts[key]
 
 

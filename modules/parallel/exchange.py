@@ -6,10 +6,9 @@ Backward is the same trip with the gradients. Autograd runs the stages in revers
 receives, `receive` replies and `send` collects.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,55 +16,43 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_kernels.backends import get_backend, requested_backend
+from moe_kernels.backends.protocol import Backend
+from moe_kernels.modules.parallel.cargo import Cargo
 from moe_kernels.modules.parallel.late import LateGradients
 from moe_kernels.modules.parallel.route import Route
 from moe_kernels.ops.library import observed
 from moe_kernels.ops.permutation import as_matrix, with_shape
 
 
-class Cargo(NamedTuple):
-    """Tokens with what travels beside them. Every tensor has a row for each token."""
-
-    x: Tensor  # [T, H]. With `cast` it stays at home, and what arrives is a stand-in that takes its gradient.
-    choices: Tensor  # [T, 2K]: the ids and the routing weights, in one float tensor to save a collective
-    cast: Sequence[Tensor]  # x in 8 bits and its scales, as bytes; or nothing
-
-
-def stand_in(x: Tensor, rows: int) -> Tensor:
-    """Zeros like `rows` rows of `x`, that take no memory."""
-    return x.new_zeros(()).expand(rows, x.shape[1])
-
-
 class Wire:
     """The stages without autograd. It holds tensors only while they travel."""
 
-    def __init__(self, route: Route, group: dist.ProcessGroup, like: Tensor) -> None:
-        self.route, self.group = route, group
-        self.kernels = get_backend(requested_backend(), like.device, like.dtype)
+    def __init__(self, route: Route, group: dist.ProcessGroup, kernels: Backend) -> None:
+        self.route, self.group, self.kernels = route, group, kernels
         ends = list(accumulate(map(sum, route.sent), initial=0))
         self.spans, self.rows = list(map(slice, ends, ends[1:])), ends[-1]
-        self.arriving: dict[int, list[tuple[Tensor, Any]]] = {}
+        self.arriving: dict[int, tuple[Tensor, Any]] = {}
         self.home: list[Tensor] = []
         self.replies: list[Any] = []
 
-    def send(self, tensors: Sequence[Tensor], chunks: Iterable[int]) -> None:
-        """Pack each chunk's rows of the tensors `[T, N]`, and start them off in the order given."""
-        tensors = [t.clone() if observed(t) else t for t in tensors]  # the kernels need plain memory
+    def send(self, by_token: Tensor, chunks: Iterable[int]) -> None:
+        """Pack each chunk's rows of `by_token [T, N]`, and start them off in the order given."""
+        if observed(by_token):  # such as a collective's result, which has no memory of its own
+            by_token = by_token.clone()
         for chunk in chunks:
             sent, received = self.route.sent[chunk], self.route.received[chunk]
-            self.arriving[chunk] = []
-            for tensor in tensors:
-                rows = self.kernels.gather(tensor, self.route.tokens[self.spans[chunk]])
-                out = rows.new_empty(sum(received), rows.shape[1])
-                work = dist.all_to_all_single(out, rows, received, sent, self.group, async_op=True)
-                self.arriving[chunk].append((out, work))
+            rows = self.kernels.gather(by_token, self.route.tokens[self.spans[chunk]])
+            out = rows.new_empty(sum(received), rows.shape[1])
+            self.arriving[chunk] = (
+                out,
+                dist.all_to_all_single(out, rows, received, sent, self.group, async_op=True),
+            )
 
-    def receive(self, chunk: int) -> list[Tensor]:
+    def receive(self, chunk: int) -> Tensor:
         """The rows sent here, in the order of their senders. On an accelerator only the stream waits."""
-        arriving = self.arriving.pop(chunk)
-        for _, work in arriving:
-            work.wait()
-        return [rows for rows, _ in arriving]
+        rows, work = self.arriving.pop(chunk)
+        work.wait()
+        return rows
 
     def reply(self, chunk: int, *tensors: Tensor) -> None:
         """Start one row for each row received on its way back."""
@@ -85,13 +72,16 @@ class Wire:
         return [self.kernels.combine(rows, self.route.inverse, None) for rows in home]
 
 
-class _Stage(torch.autograd.Function):
-    """`forward()` gives the results, and `backward(*grads)` the gradients of `inputs`, or None for none."""
+def _stage(results: Any, backward: Callable, *inputs: Tensor) -> Any:
+    """Make `results` depend on `inputs`, whose gradients `backward(*grads)` gives, or None for none."""
+    return _Stage.apply([results], backward, *inputs)  # in a list, or autograd would take them for inputs
 
+
+class _Stage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, forward: Callable, backward: Callable, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, results: list, backward: Callable, *inputs: Tensor) -> Any:
         ctx.stage, ctx.inputs = backward, len(inputs)
-        return forward()
+        return results[0]
 
     @staticmethod
     @once_differentiable
@@ -100,45 +90,44 @@ class _Stage(torch.autograd.Function):
 
 
 class Exchange:
-    """The stages with autograd. Construction sends. Empty tensors link the stages in the graph.
+    """The stages with autograd. Empty tensors link them in the graph.
 
     No backward function may refer to `self`, which holds those links: it and the graph would form a cycle.
     """
 
-    def __init__(self, cargo: Cargo, route: Route, group: dist.ProcessGroup, late: LateGradients) -> None:
-        x, choices, cast = cargo
-        wire = self._wire = Wire(route, group, x)
-        self._cargo, self._late = cargo, late
+    def __init__(self, cargo: Cargo, group: dist.ProcessGroup, late: LateGradients) -> None:
+        """Do what needs no route yet: while the host waits for one, the device runs out of work."""
+        self._cargo, self._group, self._late = cargo, group, late
+        self._kernels = get_backend(requested_backend(), cargo.x.device, cargo.x.dtype)
         self._replied: list[Tensor] = []
+        with torch.no_grad():
+            self._words = cargo.to_words()
 
-        def send() -> Tensor:
-            wire.send([*(cast or [x]), choices], range(len(route.sent)))
-            return x.new_empty(0)
-
+    def send(self, route: Route) -> None:
+        """Start all chunks off."""
+        x, topk_weights, *_ = self._cargo
+        wire = self._wire = Wire(route, self._group, self._kernels)
+        wire.send(self._words, range(len(route.sent)))
+        del self._words
         anchor = x.new_empty(0, requires_grad=route.trains)  # the others may wait for this rank in backward
-        self._sent = _Stage.apply(send, lambda _: [*wire.collect(), None], x, choices, anchor)
+        self._sent = _stage(x.new_empty(0), lambda _: [*wire.collect(), None], x, topk_weights, anchor)
 
     def receive(self, chunk: int) -> Cargo:
         """What all ranks sent here in this chunk."""
         wire, late = self._wire, self._late
-        *parts, choices = wire.receive(chunk)
-        x, cast = (stand_in(self._cargo.x, len(choices)), parts) if self._cargo.cast else (parts[0], [])
+        x, topk_weights, ids, cast = self._cargo.from_words(wire.receive(chunk))
 
-        def reply(d_x: Tensor, d_choices: Tensor) -> None:
-            wire.reply(chunk, d_x, d_choices)
+        def reply(d_x: Tensor, d_topk_weights: Tensor) -> None:
+            wire.reply(chunk, d_x, d_topk_weights)
             late.compute()
 
-        # Aliases, since a collective's handle may outlive the step, and would keep the graph with its result.
-        x, choices = _Stage.apply(lambda: (x.detach(), choices.detach()), reply, self._sent)
-        return Cargo(x, choices, cast)
+        return Cargo(*_stage((x, topk_weights), reply, self._sent), ids, cast)
 
     def reply(self, chunk: int, results: Tensor) -> None:
         """Start the chunk's results on their way home."""
         wire = self._wire
         wire.reply(chunk, results.detach())
-        self._replied.append(
-            _Stage.apply(partial(results.new_empty, 0), lambda _: wire.receive(chunk), results)
-        )
+        self._replied.append(_stage(results.new_empty(0), lambda _: [wire.receive(chunk)], results))
 
     def collect(self, shape: torch.Size) -> Tensor:
         """Each of this rank's tokens' sum over its experts."""
@@ -146,6 +135,6 @@ class Exchange:
 
         def send(d_out: Tensor) -> None:
             late.begin()
-            wire.send([as_matrix(d_out)], reversed(range(chunks)))
+            wire.send(as_matrix(d_out), reversed(range(chunks)))
 
-        return _Stage.apply(lambda: with_shape(wire.collect()[0], shape), send, *self._replied)
+        return _stage(with_shape(wire.collect()[0], shape), send, *self._replied)

@@ -4,18 +4,20 @@ The pairs of a chunk and a rank stand as the "experts" of a plan, so the rows le
 summed by its combine, in the order of the ranks.
 """
 
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed._functional_collectives import all_reduce
 
 from moe_kernels.backends import get_backend, requested_backend
 from moe_kernels.backends.protocol import Plan
 from moe_kernels.ops.library import observed
 from moe_kernels.ops.permutation import plan_op
+
+collectives = torch.ops._c10d_functional  # those that a compiler can trace
 
 
 class Route(NamedTuple):
@@ -30,14 +32,24 @@ class Route(NamedTuple):
 
 
 def owners(expert_ids: Tensor, experts: int, ranks: int) -> Tensor:
-    """The ranks that hold each token's experts, `[T, K]` in ascending order, with -1 for "no expert"."""
-    found = (expert_ids >= 0) & (expert_ids < experts)
-    return torch.where(found, expert_ids // (experts // ranks), -1).int().sort(dim=1).values
+    """The ranks that hold each token's experts, `[T, K]` in ascending order, with -1 for "no expert".
+
+    Args:
+        expert_ids: from -1 to `experts`.
+    """
+    targets = expert_ids // (experts // ranks)
+    return targets.masked_fill_(targets == ranks, -1).sort(dim=1).values
 
 
 def without_repeats(targets: Tensor) -> Tensor:
     """-1 in place of a value that equals the one before it in its row."""
-    return targets.masked_fill(targets == F.pad(targets, (1, 0), value=-1)[:, :-1], -1)
+    return torch.cat([targets[:, :1], targets[:, 1:].where(targets.diff() != 0, -1)], dim=1)
+
+
+def chunk_sizes(total: int, chunks: int) -> list[int]:
+    """As 1 : 2 : 3 : ... : 2 : 1, since no work hides the first one's trip out or the last one's back."""
+    shares = list(accumulate((min(i + 1, chunks - i) for i in range(chunks)), initial=0))
+    return [total * end // shares[-1] - total * start // shares[-1] for start, end in pairwise(shares)]
 
 
 def exact_route(targets: Tensor, chunks: int, trains: bool, group: dist.ProcessGroup) -> Route:
@@ -49,8 +61,8 @@ def exact_route(targets: Tensor, chunks: int, trains: bool, group: dist.ProcessG
     """
     ranks, count = group.size(), len(targets)
     if chunks > 1:
-        chunk = torch.arange(count, dtype=torch.int32, device=targets.device) // max(-(-count // chunks), 1)
-        targets = torch.where(targets < 0, -1, targets + chunk[:, None] * ranks)
+        parts = targets.split(chunk_sizes(count, chunks))
+        targets = torch.cat([part + i * ranks for i, part in enumerate(parts)]).masked_fill_(targets < 0, -1)
     plan = make_plan(without_repeats(targets), chunks * ranks)
     ends = torch.stack([plan.group_ends, make_plan(targets, chunks * ranks).group_ends])
     counts = F.pad(ends, (1, 0)).diff().view(2 * chunks, ranks).T
@@ -72,25 +84,39 @@ def padded_route(
     Args:
         trains: a bit for each input whose gradient goes back. The ranks must agree on it.
     """
-    ranks, size = group.size(), -(-rows_per_peer // chunks)
+    ranks, sizes = group.size(), chunk_sizes(rows_per_peer, chunks)
     plan = make_plan(without_repeats(targets), ranks)
     starts = F.pad(plan.group_ends[:-1], (1, 0))
     counts = plan.group_ends - starts
 
     flags = counts.new_full((), trains)
-    most = all_reduce(torch.stack([counts.max(), flags, -flags]), "max", group)  # so that all ranks stop
+    mine = torch.stack([counts.max(), flags, -flags])
+    most = collectives.wait_tensor(collectives.all_reduce(mine, "max", group.group_name))  # so all ranks stop
     torch._assert_async(most[0] <= rows_per_peer, "a rank has more than rows_per_peer tokens for one rank")
     torch._assert_async(
         most[1] == -most[2], "with rows_per_peer, the same inputs must need gradients on all ranks"
     )
 
-    place = torch.arange(chunks * size, dtype=torch.int32, device=targets.device).view(chunks, 1, size)
-    source = torch.where(place < counts[:, None], place + starts[:, None], -1)
-    tokens = F.pad(plan.tokens, (0, 1), value=-1)[source.flatten()]
-    place = plan.inverse - starts[targets]
-    rows = (place // size * ranks + targets) * size + place % size
-    splits = [[size] * ranks] * chunks
-    return Route(tokens, torch.where(plan.inverse < 0, -1, rows), splits, splits, [None] * chunks, trains > 0)
+    # Both tables are [ranks, rows_per_peer]. The rows leave by chunk, which is a run of their columns.
+    numbers = torch.arange(ranks * rows_per_peer, dtype=torch.int32, device=targets.device)
+    place = numbers[:rows_per_peer]
+    tokens = F.pad(plan.tokens, (0, 1), value=-1)[
+        torch.where(place < counts[:, None], place + starts[:, None], -1)
+    ]
+    rows = torch.cat(
+        [part.view(ranks, len(part) // ranks) for part in numbers.split([ranks * size for size in sizes])],
+        dim=1,
+    )
+    inverse = rows[targets, (plan.inverse - starts[targets]).clamp(0, rows_per_peer - 1)]
+    splits = [[size] * ranks for size in sizes]
+    return Route(
+        torch.cat([part.flatten() for part in tokens.split(sizes, dim=1)]),
+        inverse.masked_fill(plan.inverse < 0, -1),
+        splits,
+        splits,
+        [None] * chunks,
+        trains > 0,
+    )
 
 
 def make_plan(targets: Tensor, count: int) -> Plan:

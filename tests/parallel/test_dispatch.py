@@ -19,6 +19,7 @@ from moe_kernels.modules.shards import local
 from tests.oracle import assert_close, expert_loop
 
 H, I, E, K = 16, 8, 8, 3  # noqa: E741
+WIDE = 256
 
 
 @cache
@@ -48,6 +49,7 @@ def check_against_loop(
     low_memory=False,
     autocast=False,
     backend=None,
+    hidden=H,
     device="cpu",
     compiler=None,
     **options,
@@ -55,13 +57,13 @@ def check_against_loop(
     """Returns this rank's result and gradients. The inputs of `constant_ranks` need no gradient."""
     torch.manual_seed(0)
     rank, size = dist.get_rank(), dist.get_world_size()
-    whole = GroupedExpertFFN(H, I, E, bias=True, low_memory=low_memory, device=device)
+    whole = GroupedExpertFFN(hidden, I, E, bias=True, low_memory=low_memory, device=device)
     for bias in whole.tensors()[2:]:
         torch.nn.init.normal_(bias)
     experts = expert_parallel(copy.deepcopy(whole).requires_grad_(not frozen), world(device), **options)
     call = torch.compile(experts, fullgraph=True, backend=compiler) if compiler else experts
     total, mine = sum(tokens[:size]), slice(sum(tokens[:rank]), sum(tokens[: rank + 1]))
-    x, weights, d_out = (torch.randn(total, width, device=device) for width in (H, slots, H))
+    x, weights, d_out = (torch.randn(total, width, device=device) for width in (hidden, slots, hidden))
     ids = torch.randint(*id_range, (total, slots), device=device)
 
     inputs = [t[mine].clone().requires_grad_(rank not in constant_ranks) for t in (x, weights)]
@@ -99,6 +101,7 @@ CASES = {
     "frozen experts": {"frozen": True, "constant_ranks": (1,)},
     "low memory": {"low_memory": True},
     "autocast": {"autocast": True},
+    "rows that end inside a word": {"autocast": True, "hidden": 7},
 }
 
 
@@ -193,9 +196,9 @@ def check_traffic():
     ids = torch.tensor([[0, 1, 3], [4, 0, 7], [-1, E, 5], [-1, -1, -1]])  # experts 0 to 3 are on rank 0
     with recorded_transfers() as sent, torch.autocast("cpu"):
         out = experts(torch.randn(2, 2, H), ids.view(2, 2, K), torch.rand(2, 2, K))
-    _, (x, x_splits), (choices, choice_splits), (results, _) = sent
-    assert x_splits == choice_splits == [2, 2]
-    assert (x.nbytes, choices.nbytes, results.nbytes) == (4 * 2 * H, 4 * 8 * K, 4 * 2 * H)
+    _, (tokens, splits), (results, _) = sent
+    assert splits == [2, 2]
+    assert (tokens.nbytes, results.nbytes) == (4 * 128, 4 * 2 * H)  # a token's row is whole cache lines
 
     # The kept pre-activations have a row for each slot with an expert here, not for all that arrived.
     saved = []
@@ -211,9 +214,9 @@ def test_a_token_goes_to_a_rank_once(ranks):
 
 def check_fp8(compiler=None, device="cpu", **options):
     torch.manual_seed(0)  # so every rank has the same tokens, and the mean of their gradients is each one's
-    whole = GroupedExpertFFN(H, I, E, precision="fp8", device=device)
+    whole = GroupedExpertFFN(WIDE, I, E, precision="fp8", device=device)
     experts = expert_parallel(copy.deepcopy(whole), world(device), **options)
-    x, weights = (torch.rand(9, width, device=device, requires_grad=True) for width in (H, K))
+    x, weights = (torch.rand(9, width, device=device, requires_grad=True) for width in (WIDE, K))
     ids = torch.randint(E, (9, K), device=device)
 
     def step(call, module):
@@ -226,12 +229,14 @@ def check_fp8(compiler=None, device="cpu", **options):
     want[3:] = (grad.chunk(dist.get_world_size())[dist.get_rank()] for grad in want[3:])
     for ours, wanted in zip(got, want, strict=True):
         assert_close(local(ours), wanted, 1e-3)  # FP8 itself is 5% from float32
-    return [(rows.dtype, rows.shape[1]) for rows, splits in sent if splits]
+    return [rows.shape[1] * rows.element_size() for rows, splits in sent if splits]
 
 
 def test_in_fp8_tokens_travel_in_8_bits_and_give_one_process_s_result(ranks):
     for sent in ranks(2, check_fp8, chunks=2):
-        assert sent[:6] == [(torch.uint8, H), (torch.float32, 1), (torch.float32, 2 * K)] * 2
+        assert (
+            sent[:4] == [WIDE + 128] * 2 + [4 * WIDE] * 2
+        )  # a byte a value, and a line for scale and routing
     ranks(2, check_fp8, "aot_eager", rows_per_peer=9)
 
 
@@ -241,7 +246,7 @@ def check_overlap():
 
     def start(out, *arguments, **options):
         work = real(out, *arguments, **options)
-        if out.shape[1] != H:  # the counts, or the ids and weights
+        if out.shape[1] < H:  # the counts, or the routing weights' gradients
             return work
         events.append("start")
         return mock.Mock(wait=lambda: (events.append("wait"), work.wait()))
