@@ -2,6 +2,8 @@
 
 from typing import Any, TypeVar
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
@@ -48,6 +50,8 @@ def expert_parallel(
     if mesh.ndim != 1:
         raise ValueError(f'mesh must have one axis, such as mesh["ep"], got shape {list(mesh.shape)}')
     check_sizes(chunks=chunks, rows_per_peer=1 if rows_per_peer is None else rows_per_peer)
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise TypeError("DistributedDataParallel cannot hold sharded experts: use fully_shard in its place")
     names = {module: name for name, module in model.named_modules()}
     found = {names[site.experts]: site.experts for site in find_sites(model)}
     if not found:
@@ -57,6 +61,7 @@ def expert_parallel(
         )
     for name, experts in found.items():  # all first, so that a refusal leaves the model as it was
         _check_shardable(name or "model", experts, mesh)
+    _check_ranks_agree(mesh, chunks=chunks, rows_per_peer=rows_per_peer)
 
     sharded: dict[Tensor, nn.Parameter] = {}  # tied weights stay tied
     for name, experts in found.items():
@@ -97,6 +102,15 @@ def _check_shardable(name: str, experts: Any, mesh: DeviceMesh) -> None:
             raise ValueError(
                 f"{name}.{key} is no weight, bias or adapter of a projection, so it cannot be sharded"
             )
+
+
+def _check_ranks_agree(mesh: DeviceMesh, **options: int | None) -> None:
+    """Otherwise their collectives would differ in number or size, and hang."""
+    mine = torch.tensor([value or 0 for value in options.values()], device=mesh.device_type)
+    dist.all_reduce(extremes := torch.stack([mine, -mine]), dist.ReduceOp.MAX, mesh.get_group())
+    for name, most, negated_least in zip(options, *extremes.tolist(), strict=True):
+        if most != -negated_least:
+            raise ValueError(f"{name} must be the same on all ranks, got {-negated_least or None} and {most}")
 
 
 def _shard(whole: Tensor, mesh: DeviceMesh) -> nn.Parameter:

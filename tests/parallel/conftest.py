@@ -6,7 +6,8 @@ from tests.parallel.ranks import Ranks
 
 @pytest.fixture(scope="package")
 def ranks():
-    with Ranks("tests.parallel.test_mixes", "transformers.models.qwen3_moe.modeling_qwen3_moe") as launcher:
+    models = [f"transformers.models.{family}.modeling_{family}" for family in ("qwen3_moe", "gpt_oss")]
+    with Ranks("tests.parallel.test_mixes", "tests.parallel.test_adapters", *models) as launcher:
         yield launcher
 
 

@@ -1,5 +1,6 @@
 """Real processes that run a test's function as the ranks of one process group."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -17,6 +18,7 @@ TIMEOUT = 240  # seconds for one job: a hang fails its test, and the next test g
 
 
 def _join(rank, size, transport, store):
+    gc.freeze()  # a collection would visit all that the libraries have made, and copy its pages
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     if transport != "gloo":

@@ -1,6 +1,8 @@
 """transformers models, adapters, packed experts and FP8 under expert parallelism, against one process."""
 
-from dataclasses import dataclass, field
+import copy
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +11,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.fsdp import fully_shard
 
-from moe_kernels.modules import expert_parallel, hf, lora, pack_experts
+from moe_kernels.modules import MoELayer, expert_parallel, hf, lora, pack_experts
+from moe_kernels.modules.lora.sharding import fill_
 from moe_kernels.modules.shards import local
 from tests.hf_models import VOCABULARY, causal_lm, experts_of, tiny_config, transformers
 from tests.oracle import assert_close
@@ -100,6 +103,12 @@ def build(mix, folders, degree=None):
     return model
 
 
+def draw_adapters(model):
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:  # half of them start as zeros, which would hide the other half's gradients
+            torch.nn.init.normal_(parameter, std=0.1)
+
+
 def run(mix, folders, degree=None, load=None, save=None):
     """The gradients and the logits of one pass."""
     model = build(mix, folders, degree)
@@ -107,9 +116,7 @@ def run(mix, folders, degree=None, load=None, save=None):
         dcp.load(state := get_model_state_dict(model), checkpoint_id=load)
         set_model_state_dict(model, state)
     else:
-        for name, parameter in model.named_parameters():
-            if "lora_" in name:  # half of them start as zeros, which would hide the other half's gradients
-                torch.nn.init.normal_(parameter, std=0.1)
+        draw_adapters(model)
 
     batch = torch.randint(1, VOCABULARY, (4, LENGTH), generator=torch.Generator().manual_seed(0))
     size = dist.get_world_size() if degree else 1
@@ -150,6 +157,57 @@ def test_a_mix_equals_one_process_and_reshards(ranks, folders, tmp_path, name):
             files = (torch.load(each / "adapters.pt")["adapters"] for each in (folder, start))
             torch.testing.assert_close(*files, rtol=0, atol=0)
     assert_same([run(mix, folders, load=checkpoint)], want)
+
+
+def check_layer_with_empty_ranks(order, degree, **options):
+    """Our own layer, since transformers' attention needs a token."""
+    (grid, world), reference = meshes(degree, "cpu"), MoELayer(64, 64, 4, 2, precision="fp8")
+    layer, x = copy.deepcopy(reference), torch.randn(7, 64)
+    changes = {"pack": partial(pack_experts, format="mxfp4"), "adapt": partial(lora.attach, rank=4)}
+    for change in changes.values():
+        change(reference)
+    changes["shard"] = partial(expert_parallel, mesh=grid["ep"], **options)
+    for name in order:
+        changes[name](layer)
+    fully_shard(layer.experts, mesh=grid["dp"])
+    fully_shard(layer, mesh=world)
+    pairs = [
+        pair for pair in zip(layer.parameters(), reference.parameters(), strict=True) if pair[1].requires_grad
+    ]
+    assert len(pairs) == 4
+    for ours, theirs in pairs:
+        fill_(ours, theirs.detach().normal_(std=0.1))
+
+    mine = torch.arange(7).split({2: [0, 7], 4: [2, 0, 5, 0]}[world.size()])[world.get_rank()]
+    out, want = layer(x[mine]), reference(x)
+    (out.sum() * world.size() + want.sum()).backward()
+    assert_close(out, want[mine], 1e-4)
+    for ours, theirs in pairs:
+        assert_close(whole(ours.grad), theirs.grad, 1e-4)
+
+
+def test_adapters_over_packed_experts_in_fp8_take_any_order_and_empty_ranks(ranks):
+    ranks(2, check_layer_with_empty_ranks, ["pack", "adapt", "shard"], 2)
+    ranks(4, check_layer_with_empty_ranks, ["shard", "pack", "adapt"], 4, rows_per_peer=5)
+    ranks(4, check_layer_with_empty_ranks, ["adapt", "shard", "pack"], 2, chunks=2)
+
+
+def check_saved_adapters(mix, folders, folder):
+    model, tokens = build(mix, folders, degree=2), torch.arange(LENGTH)[None]
+    draw_adapters(model)
+    with torch.no_grad():
+        want = model(tokens).logits
+    model.save_pretrained(folder, is_main_process=dist.get_rank() == 0)
+    if dist.get_rank() == 0:
+        lora.accelerate(
+            saved := peft.PeftModel.from_pretrained(build(replace(mix, adapters=None), folders), folder)
+        )
+        assert_close(saved(tokens).logits, want, 1e-4)
+
+
+@pytest.mark.parametrize("adapters", ["after", "peft before"])
+def test_save_pretrained_writes_whole_adapters(ranks, folders, tmp_path, adapters):
+    ranks(2, check_saved_adapters, Mix(sharded_load=True, packed="nf4", adapters=adapters), folders, tmp_path)
 
 
 def check_save_pretrained(folders, folder):

@@ -74,6 +74,11 @@ def check_refusals():
     for name, value in [("chunks", 0), ("chunks", 1.5), ("rows_per_peer", 0), ("rows_per_peer", True)]:
         with pytest.raises((TypeError, ValueError), match=name):
             expert_parallel(model[0], world(), **{name: value})
+    for name, values in [("chunks", (1, 2)), ("rows_per_peer", (None, 9))]:
+        with pytest.raises(ValueError, match=f"{name} must be the same .* got {values[0]} and {values[1]}"):
+            expert_parallel(model[0], world(), **{name: values[dist.get_rank()]})
+    with pytest.raises(TypeError, match="use fully_shard in its place"):
+        expert_parallel(nn.parallel.DistributedDataParallel(MoELayer(8, 4, 4, 2)), world())
 
     experts = expert_parallel(model[0], world()).experts
     with pytest.raises(ValueError, match="already sharded"):

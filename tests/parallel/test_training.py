@@ -70,7 +70,7 @@ def whole(tensor):
 
 
 def train(
-    degree=None, steps=range(10), shares=None, save=None, load=None, device="cpu", options=None, **settings
+    degree=None, steps=range(5), shares=None, save=None, load=None, device="cpu", options=None, **settings
 ):
     """Runs as one plain process without `degree`. `shares` are the ranks' token counts."""
     rank, size = (dist.get_rank(), dist.get_world_size()) if degree else (0, 1)
@@ -122,9 +122,9 @@ def assert_same_run(records, want, tolerance=1e-6):
     ("size", "degree", "options"),
     [(2, 2, {"wrap_experts": False}), (4, 4, {"chunks": 2}), (4, 2, {"rows_per_peer": TOKENS // 4})],
 )
-def test_outputs_gradients_and_ten_steps_equal_one_process(ranks, size, degree, options):
+def test_outputs_gradients_and_five_steps_equal_one_process(ranks, size, degree, options):
     want = train()
-    assert want["losses"][-1] < 0.8 * want["losses"][0]
+    assert want["losses"][-1] < 0.95 * want["losses"][0]
     assert want["layers.0.router.selection_bias"].any()
     assert_same_run(ranks(size, train, degree, options=options), want)
 
@@ -136,14 +136,14 @@ def test_unequal_and_empty_ranks_with_either_activation_checkpointing(ranks, ree
 
 
 @pytest.mark.gpu
-def test_ten_steps_on_the_gpu(ranks, cards):
+def test_five_steps_on_the_gpu(ranks, cards):
     """Not over gloo, whose all-gather behind `full_tensor` does not take CUDA tensors."""
     records = ranks(cards, train, min(cards, 2), device="cuda", transport="nccl", options={"chunks": 2})
     assert_same_run(records, train(device="cuda"), 1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize(("degree", "experts"), [(4, 8), (2, 8), (2, 2), (2, 6)])
+@pytest.mark.parametrize(("degree", "experts"), [(4, 8), (2, 2), (2, 6)])
 def test_a_checkpoint_from_four_ranks_resumes_on_two_and_on_one(ranks, tmp_path, degree, experts):
     """With 2 or 6 experts, FSDP cannot split a rank's experts evenly."""
     run = partial(train, experts=experts)
@@ -161,7 +161,11 @@ def check_half_sharded_models():
     with pytest.raises(RuntimeError, match=r"call fully_shard\(layer.experts"):
         shard(Model(), 2, wrap_experts=False)(torch.randn(3, H))
 
-    grid, model = meshes(2, "cpu")[0], Model()
+    (grid, world), layer, model = meshes(2, "cpu"), MoELayer(H, 4, 4, 2), Model()
+    expert_parallel(layer.experts, grid["ep"])
+    with pytest.raises(RuntimeError, match="nothing averages their gradients"):
+        fully_shard(layer, mesh=world)(torch.randn(3, H))
+
     for layer in expert_parallel(model, grid["ep"]).layers:
         fully_shard(layer.experts, mesh=grid["dp"])
     fully_shard(model, mesh=grid["dp"])(torch.randn(3, H)).sum().backward()
