@@ -4,12 +4,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from moe_kernels.recipes.config.request import Request
+from moe_kernels.recipes.data.tokenizer import Tokenizer
 from moe_kernels.recipes.errors import InputError, explained
 from moe_kernels.recipes.export.architectures import configuration
 from moe_kernels.recipes.export.weights import copy_weights
@@ -38,7 +40,7 @@ def export(request: Request, run: Path, folder: Path) -> str:
     ):
         model.save_pretrained(partial := Path(scratch, "model"))
         if tokenizer:
-            tokenizer.save(partial)
+            _as_trained(tokenizer).save_pretrained(partial)
         elif trained.vocabulary.name == "bytes":
             _byte_tokenizer().save_pretrained(partial)
         partial.replace(folder)
@@ -55,9 +57,19 @@ def _check_logits(trained: Trained, model: Any) -> None:
         raise ValueError(f"its logits differ from the run's by {error:.1%}")
 
 
+def _as_trained(tokenizer: Tokenizer) -> PreTrainedTokenizerFast:
+    """Without the tokens that it would put round a text, such as Llama's first: the model never saw them."""
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    backend.post_processor = None
+    special = tokenizer.pretrained.special_tokens_map | {
+        "eos_token": backend.id_to_token(tokenizer.end_of_text)
+    }
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+
+
 def _byte_tokenizer() -> PreTrainedTokenizerFast:
     """A byte-level BPE without merges, in which each byte is the token of its own value."""
-    tokenizer = Tokenizer(
+    tokenizer = tokenizers.Tokenizer(
         models.BPE({letter: byte for byte, letter in bytes_to_unicode().items()}, merges=[])
     )
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

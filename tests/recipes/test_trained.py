@@ -17,7 +17,7 @@ from moe_kernels.recipes.export import write
 from moe_kernels.recipes.export.architectures import configuration
 from moe_kernels.recipes.trained import open_trained
 from tests.oracle import assert_close
-from tests.recipes.runs import MICRO, column, recipe, snapshot, train
+from tests.recipes.runs import MICRO, column, command, recipe, snapshot, train
 
 pytestmark = pytest.mark.usefixtures("no_picture")
 
@@ -161,3 +161,14 @@ def test_compare_draws_runs_together(printed, refusal):
         assert line.startswith(f"{name}: step 6, loss {found[-1]['loss']:.4f}, held_out_loss")
         assert name in Path("both.svg").read_text()
     assert "no run with metrics in nowhere" in refusal("--compare", "dense", "nowhere")
+
+
+def test_an_exported_tokenizer_adds_no_token_that_training_did_not(small_tokenizer):
+    source = AutoTokenizer.from_pretrained(small_tokenizer, bos_token="<begin>", add_bos_token=True)
+    source.save_pretrained("with-bos")
+    assert AutoTokenizer.from_pretrained("with-bos").encode("a class")[0] == source.bos_token_id
+    train(Path("run"), "--data.tokenizer", "with-bos", "--steps", 1, "--model.dense")
+    assert command("--out", "run", "--export", "model") == 0
+    exported = AutoTokenizer.from_pretrained("model")
+    assert exported.encode("a class") == source.encode("a class", add_special_tokens=False)
+    assert exported.eos_token_id == source.eos_token_id
