@@ -2,9 +2,11 @@
 
 # ruff: noqa: E402
 
+import re
 import typing
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -22,6 +24,8 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.activations import squared_relu
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import (
     ColumnParallelLinear,
@@ -69,8 +73,8 @@ def megatron(expert=1, tensor=1):
             parallel_state.destroy_model_parallel()
 
 
-def build(experts, seed=0, late=None, **settings):
-    """`late` holds settings that Megatron's own checks allow only with Apex or TransformerEngine."""
+def configure(seed=0, **settings):
+    """A config for the present process groups. It seeds the generators too."""
     sizes = {"hidden_size": H, "moe_ffn_hidden_size": I, "num_moe_experts": E, "num_attention_heads": 2}
     defaults = {
         "gated_linear_unit": True,
@@ -78,7 +82,10 @@ def build(experts, seed=0, late=None, **settings):
         "add_bias_linear": False,
         "init_method_std": 0.2,
     }
-    config = TransformerConfig(
+    torch.manual_seed(seed)
+    if on_gpu():
+        model_parallel_cuda_manual_seed(seed)
+    return TransformerConfig(
         **sizes | defaults | settings,
         num_layers=1,
         use_cpu_initialization=not on_gpu(),
@@ -86,10 +93,11 @@ def build(experts, seed=0, late=None, **settings):
         expert_model_parallel_size=parallel_state.get_expert_model_parallel_world_size(),
         expert_tensor_parallel_size=parallel_state.get_expert_tensor_parallel_world_size(),
     )
-    vars(config).update(late or {})
-    torch.manual_seed(seed)
-    if on_gpu():
-        model_parallel_cuda_manual_seed(seed)
+
+
+def build(experts, seed=0, late=None, **settings):
+    """`late` holds settings that Megatron's own checks allow only with Apex or TransformerEngine."""
+    vars(config := configure(seed, **settings)).update(late or {})
     groups = ProcessGroupCollection.use_mpu_process_groups()
     layer = MoELayer(config, MoESubmodules(experts=experts), layer_number=1, pg_collection=groups)
     for name, parameter in layer.experts.named_parameters():
@@ -103,7 +111,7 @@ def stacked(layer, read=lambda parameter: parameter):
     found = {}
     for name, parameter in layer.named_parameters():
         if ".local_experts." in name:
-            found.setdefault("experts." + name.split(".", 3)[3], []).append(read(parameter))
+            found.setdefault(re.sub(r"local_experts\.\d+\.", "", name), []).append(read(parameter))
         else:
             found[name] = read(parameter)
     return {name: torch.stack(value) if isinstance(value, list) else value for name, value in found.items()}
@@ -269,6 +277,32 @@ def test_checkpoints_go_both_ways_and_reshard(ranks, tmp_path, first, second, by
     ranks(2, check_checkpoint, tmp_path, first, second, by_expert, gated)
 
 
+def check_gpt_model(folder):
+    page = (Path(__file__).parents[2] / "docs/frameworks.md").read_text(encoding="utf-8")
+    specs = [get_gpt_layer_local_spec(num_experts=E) for _ in range(2)]
+    exec(re.findall(r"```py\n(.*?)```", page, re.DOTALL)[0], {"layer_spec": specs[1]})
+    device, results = "cuda" if on_gpu() else "cpu", []
+    tokens = torch.arange(12, device=device).view(2, 6).roll(dist.get_rank())
+    mask = torch.ones(1, 1, 6, 6, dtype=torch.bool, device=device).triu(1)
+    no_cuda_generator = mock.patch("megatron.core.tensor_parallel.get_cuda_rng_tracker")  # for dropout
+    with megatron(expert=dist.get_world_size()), no_cuda_generator:
+        theirs, ours = (
+            GPTModel(configure(seed, hidden_dropout=0, attention_dropout=0), spec, 16, 12).to(device)
+            for seed, spec in enumerate(specs)
+        )
+        assert isinstance(ours.decoder.layers[0].mlp.experts, FusedExperts)
+        dist_checkpointing.save(theirs.sharded_state_dict(), folder)
+        ours.load_state_dict(dist_checkpointing.load(ours.sharded_state_dict(), folder, strict="raise_all"))
+        for model in (ours, theirs):
+            (logits := model(tokens, tokens, mask)).square().mean().backward()
+            results.append({"logits": logits} | stacked(model, lambda p: p.grad))
+    assert_same(*results, 1e-4)
+
+
+def test_the_manual_s_spec_gives_a_gpt_model_that_opens_megatron_s_checkpoint(ranks, tmp_path):
+    ranks(2, check_gpt_model, tmp_path)
+
+
 def check_fp8():
     with megatron():
         with pytest.raises(ValueError, match="give FusedExperts precision='fp8'"):
@@ -287,8 +321,18 @@ def check_refusal():
         build(FusedExperts, late={"moe_mlp_glu_interleave_size": 32})
 
 
-def test_a_setting_that_would_be_ignored_is_refused(ranks):
+def check_megatron_fsdp():
+    with megatron():
+        layer = build(FusedExperts)
+        for parameter in layer.parameters():
+            parameter.__fsdp_param__ = True  # the wrapper itself needs a GPU
+        with pytest.raises(RuntimeError, match="does not support Megatron-FSDP"):
+            step(layer)
+
+
+def test_what_would_be_ignored_or_could_not_be_saved_is_refused(ranks):
     ranks(1, check_refusal)
+    ranks(1, check_megatron_fsdp)
 
 
 @pytest.mark.gpu
@@ -297,3 +341,5 @@ def test_the_same_on_the_gpu(ranks, tmp_path):
     ranks(1, check_main_grad, transport="nccl")
     ranks(1, check_float32_accumulation, transport="nccl")
     ranks(1, check_checkpoint, tmp_path, {}, {}, False, True, transport="nccl")
+    (tmp_path / "gpt").mkdir()
+    ranks(1, check_gpt_model, tmp_path / "gpt", transport="nccl")

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib import import_module
 from unittest import mock
 
 import pytest
@@ -15,8 +16,10 @@ from tests.oracle import assert_close
 pytest.importorskip("torchtitan")
 
 import torch_remat as remat
+from torchtitan.config import derive
 from torchtitan.config.configurable import Configurable
 from torchtitan.config.override import OverrideConfig, apply_overrides, parse_cli_imports
+from torchtitan.config.parallelism import ParallelismConfig
 from torchtitan.distributed import parallelism_context
 from torchtitan.models.common import activation
 from torchtitan.models.common.config_utils import make_routed_experts_config
@@ -33,7 +36,7 @@ TOLERANCE = 1.5e-2  # torchtitan computes in bfloat16, and rounds more often tha
 
 @dataclass(kw_only=True, slots=True)
 class Root(Configurable.Config):
-    experts: RoutedExperts.Config
+    module: Configurable.Config
 
 
 def experts_config(parallel=False, **changes):
@@ -43,9 +46,9 @@ def experts_config(parallel=False, **changes):
 
 def overridden(config, argument=OVERRIDE):
     """What `--override argument` does to the config."""
-    root = Root(experts=copy.deepcopy(config))
+    root = Root(module=copy.deepcopy(config))
     apply_overrides(OverrideConfig(imports=parse_cli_imports([argument])), root)
-    return root.experts
+    return root.module
 
 
 def build_both(config, device, argument=OVERRIDE):
@@ -88,6 +91,22 @@ VARIANTS = {
 def test_results_and_gradients_equal_torchtitan_s(variant, device):
     theirs, ours = build_both(experts_config(**VARIANTS[variant]), device)
     assert_same(step(ours, device), step(theirs, device))
+
+
+def models(family):
+    nightly = dict.fromkeys(["analyze_pipeline_activation_liveness", "PipelineStageInfo"], object)
+    with mock.patch.multiple(
+        "torch.distributed.pipelining", create=True, **nightly
+    ):  # imported, and not used
+        return import_module(f"torchtitan.models.{family}")
+
+
+def test_gpt_oss_s_biases_are_added(device):
+    config, biased = experts_config(**VARIANTS["clamped"]), models("gpt_oss").moe.GptOssGroupedLinear.Config
+    config = replace(config, w13=derive(config.w13, biased), w2=derive(config.w2, biased))
+    theirs, ours = build_both(config, device)
+    assert_same(got := step(ours, device), step(theirs, device))
+    assert {"w13.bias", "w2.bias"} < got.keys()
 
 
 def test_options_come_from_the_command_line(device):
@@ -174,6 +193,19 @@ def test_checkpoints_go_both_ways(tmp_path):
         dcp.save(saved.state_dict(), checkpoint_id=tmp_path / str(number))
         dcp.load(loaded.state_dict(), checkpoint_id=tmp_path / str(number))
         torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "flavor"), [("qwen3", "30B-A3B"), ("deepseek_v3", "16B"), ("gpt_oss", "20b")]
+)
+def test_the_override_takes_a_whole_model_and_keeps_its_state_dict(family, flavor):
+    config = models(family).build_model_config(flavor, parallelism=ParallelismConfig())
+    with torch.device("meta"):
+        theirs, ours = config.build(), overridden(config).build()
+    kinds = {type(module).__name__ for module in ours.modules() if isinstance(module, RoutedExperts)}
+    assert kinds == {"FusedRoutedExperts"}
+    shapes = [{name: value.shape for name, value in model.state_dict().items()} for model in (ours, theirs)]
+    assert shapes[0] == shapes[1]
 
 
 def test_the_benchmark_compares_like_with_like(capsys):

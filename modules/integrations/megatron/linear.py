@@ -61,9 +61,14 @@ class StackedLinear(nn.Module):
 
     def read(self) -> Projection:
         """The projection for one call."""
+        if hasattr(self.weight, "__fsdp_param__"):  # it would train, and then fail at the first save
+            raise RuntimeError(
+                "FusedExperts does not support Megatron-FSDP, whose checkpoints need a parameter for each "
+                "expert: use Megatron's DDP with its distributed optimizer"
+            )
         if self.delays:
             sink = GradientSink(defer=self._jobs.append)
-        elif self.config.gradient_accumulation_fusion and self._has_main_grad():
+        elif self.config.gradient_accumulation_fusion and hasattr(self.weight, "main_grad"):
             sink = GradientSink(defer=self._accumulate)
         else:
             sink = None
@@ -80,13 +85,9 @@ class StackedLinear(nn.Module):
         """Megatron's DDP calls this for a weight whose gradient is delayed."""
         self._hooks.append(hook)
 
-    def _has_main_grad(self) -> bool:
-        """Megatron's FSDP has one too, but lends it only for a moment."""
-        return hasattr(self.weight, "main_grad") and not hasattr(self.weight, "__fsdp_param__")
-
     def _accumulate(self, job: Job) -> None:
         weight: Any = self.weight
-        if self._has_main_grad():
+        if hasattr(weight, "main_grad"):
             job(weight.main_grad, True)
             if hasattr(weight, "grad_added_to_main_grad"):  # DDP's hook wants a `.grad`, and will drop it
                 weight.grad_added_to_main_grad, weight.grad = True, weight.new_zeros(()).expand_as(weight)
