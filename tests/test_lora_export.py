@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from moe_kernels.backends import warn_once
 from moe_kernels.modules import hf, lora, pack_experts
 from tests.adapted import (
     IDS,
@@ -130,12 +131,12 @@ def test_adapters_over_packed_experts_train_and_merge(family, format, adapt, tmp
     assert_close(logits(load_model(tmp_path / "in_place")), want, 1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:.*decod")
-def test_plain_peft_over_packed_experts_is_right_and_cannot_merge():
+@pytest.mark.filterwarnings("error:.*decoded whole")
+def test_plain_peft_over_packed_experts_runs_in_the_step_and_merges():
+    warn_once.cache_clear()
     model, dense = (trained(peft.get_peft_model(m, on_experts())) for m in packed_and_decoded("qwen3_moe"))
     assert_same(results(model, model(IDS).logits), results(dense, dense(IDS).logits))
-    with pytest.raises((TypeError, RuntimeError), match="packed"):
-        model.merge_and_unload()
+    assert_same(model.merge_and_unload().state_dict(), dense.merge_and_unload().state_dict())
 
 
 def test_a_packed_model_resumes_and_reopens_with_its_adapters(tmp_path):
@@ -144,7 +145,10 @@ def test_a_packed_model_resumes_and_reopens_with_its_adapters(tmp_path):
     trainer(model, tmp_path, save_steps=1).train()
     trainer(resumed, tmp_path, save_strategy="no").train(str(tmp_path / "checkpoint-1"))
     assert_close(logits(resumed), logits(model))
-    assert_close(logits(hf.load_packed(tmp_path / "checkpoint-2")), logits(model), 1e-4)
+    reopened = hf.load_packed(tmp_path / "checkpoint-2")
+    assert_close(logits(reopened), logits(model), 1e-4)
+    lora.attach(reopened, 3, alpha=5)  # to train on
+    assert_same(reopened.state_dict(), model.state_dict())
 
 
 def test_the_merged_checkpoint_holds_all_of_pefts_adapter(tmp_path):

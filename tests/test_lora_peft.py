@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -280,18 +279,15 @@ def test_merge_and_unload_over_a_parametrization_keeps_the_sum():
     for experts in experts_of(model):
         parametrize.register_parametrization(experts, "down_proj", nn.Tanh())
     model = trained(beside_peft(model, True))
-    want = logits(model)
-    with pytest.raises(ValueError, match="parametrized"):
-        model.merge_and_unload()
-    assert_close(logits(model), want, 1e-4)
+    assert_refused(model, ValueError, "parametrized", model.merge_and_unload)
 
 
-def test_merge_and_unload_says_when_rounding_takes_the_adapters():
+def test_merge_and_unload_refuses_to_round_the_adapters_away():
     model = trained(beside_peft(base().bfloat16(), True))
-    with warnings.catch_warnings(action="error"):
-        copy.deepcopy(model).merge_and_unload()
+    merged = copy.deepcopy(model).merge_and_unload()
+    assert_close(logits(merged), logits(model), 3e-2)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data *= 1e-6
-    with pytest.warns(UserWarning, match="rounds away"):
-        model.merge_and_unload()
+    assert_refused(model, ValueError, "would lose", model.merge_and_unload)
+    assert model.merge_and_unload(max_loss=1).state_dict().keys() == base().state_dict().keys()

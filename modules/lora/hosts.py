@@ -18,6 +18,7 @@ class Hosts:
 
     Attributes:
         peft: the model that PEFT has put its layers into, or None.
+        tuners: PEFT's objects around that model, which have its `merge_and_unload`.
         pretrained: the transformers models, whose `save_pretrained` must write the adapters.
         learns_prompts: whether it is under one of PEFT's prompt-learning methods.
         ddp: whether `DistributedDataParallel` has taken its list of parameters.
@@ -38,6 +39,7 @@ class Hosts:
             module for module in around if "peft_config" in vars(module) and not is_from(module, "peft")
         )
         self.peft: Any = next(adapted, None)
+        self.tuners: list[Any] = [module for module in around if hasattr(type(module), "merge_and_unload")]
         self.pretrained = [module for module in around if isinstance(module, pretrained)]
         self.learns_prompts = any(vars(module).get("_is_prompt_learning") for module in around)
         self.ddp = any(isinstance(module, ddp) for module in around)

@@ -104,7 +104,9 @@ def _train(sites: list[Site]) -> None:
 
 def was_attached(hosts: Hosts, sites: list[Site]) -> bool:
     """Whether PEFT or transformers has just opened a folder with adapters that `attach` once made."""
-    if hosts.peft is None or not all(site.wrapper and not site.is_in_step for site in sites):
+    if hosts.peft is None or not all(site.wrapper for site in sites):
+        return False
+    if any(site.is_in_step and not site.is_packed for site in sites):  # over packed experts they start there
         return False
     handover = _handover()
     config = hosts.peft.peft_config[handover.active_adapter(hosts.peft)]
@@ -145,7 +147,8 @@ def notice_peft(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     has_ours = any(isinstance(module, Adapter) for module in child.modules())
     if name == "base_model" and has_ours:  # no tuner has taken them in
         raise ValueError(_PROMPTS)
-    if name == "model" and (has_ours or vars(child).get("_hf_peft_config_loaded")):
+    is_packed = any(isinstance(local(parameter), PackedWeight) for parameter in child.parameters())
+    if name == "model" and (has_ours or is_packed or vars(child).get("_hf_peft_config_loaded")):
         from moe_kernels.modules.integrations.peft.injection import watch
 
         watch(parent, child)

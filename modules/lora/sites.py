@@ -8,7 +8,8 @@ from moe_kernels.modules.experts import GroupedExpertFFN
 from moe_kernels.modules.lora.adapter import Adapter, Factors, from_peft
 from moe_kernels.modules.lora.sharding import Sharding, fill_, is_flattened, whole
 from moe_kernels.modules.settings import check_model
-from moe_kernels.modules.shards import is_sharded
+from moe_kernels.modules.shards import is_sharded, local
+from moe_kernels.quant.packed import PackedWeight
 
 # What `torch.compile`, `checkpoint_wrapper` and `FullyShardedDataParallel` call the module that they wrap.
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -66,6 +67,10 @@ class Site(NamedTuple):
     def is_in_step(self) -> bool:
         """Whether the step looks here: for our adapter, or for PEFT's after `accelerate`."""
         return hasattr(self.experts, self.side)
+
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(local(self.stored), PackedWeight)
 
     def parameters(self) -> tuple[Tensor, Tensor]:
         """The two that are trained, in their holder's layout."""

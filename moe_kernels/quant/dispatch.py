@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from moe_kernels.backends import warn_once
 from moe_kernels.quant.formats import FORMATS
-from moe_kernels.quant.layout import join_parts, split_records
+from moe_kernels.quant.layout import join_parts, read_layout, split_records
 
 if TYPE_CHECKING:
     from moe_kernels.quant.packed import PackedWeight
@@ -37,10 +37,7 @@ def dispatch(cls: type["PackedWeight"], op: Any, args: tuple, kwargs: dict) -> A
                 "lora.merge and lora.export"
             )
     if op is not aten.copy_.default:
-        warn_once(
-            "a packed weight is decoded whole, which is slow and takes the memory of a dense one. "
-            "If PEFT's adapters are the cause, call lora.accelerate(model)"
-        )
+        warn_once("a packed weight is decoded whole, which is slow and takes the memory of a dense one")
     args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
     return op(*args, **kwargs)
 
@@ -93,6 +90,9 @@ def _new(op: Any, weight: "PackedWeight", size: list, *, dtype: Any = None, **op
 
 @_rule(aten.copy_.default)
 def _copy(op: Any, weight: "PackedWeight", source: Any, non_blocking: bool = False) -> Tensor | None:
+    if isinstance(source, Tensor) and source.dtype == torch.uint8 and source.shape == weight.records.shape:
+        # `set_model_state_dict` copies a full state dict's records straight into each shard.
+        source = weight.with_records(source, packing=read_layout(source))
     if not isinstance(source, type(weight)):
         return None
     if not _alike(weight, source):

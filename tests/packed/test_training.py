@@ -1,6 +1,8 @@
 """PEFT and TRL over packed experts."""
 
+import copy
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -9,13 +11,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.hf_models import VOCABULARY, token_ids, transformers
+from tests.hf_models import VOCABULARY, assert_same, results, token_ids, transformers
 from tests.oracle import assert_close
 from tests.packed import writers
+from tests.parallel.ranks import Ranks
 
 peft = pytest.importorskip("peft")
 
 from moe_kernels.modules import hf, lora  # noqa: E402
+from moe_kernels.modules.lora.sharding import whole  # noqa: E402
+from moe_kernels.modules.shards import is_sharded  # noqa: E402
 
 TARGETS = ["experts.gate_up_proj", "experts.down_proj"]
 TEXTS = [" ".join(str((i * j) % 50) for j in range(1, 7)) for i in range(1, 9)]
@@ -39,27 +44,23 @@ def folder(tmp_path_factory):
     return folder
 
 
-def adapted(folder, packed=True, accelerate=True, **options):
-    if packed:
-        model = hf.load_packed(folder, dtype=torch.float32)
-    else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder.parent / "dense", dtype=torch.float32
-        )
+def adapted(folder, packed=True, attach=False, **options):
+    """The checkpoint or its decoded twin, with PEFT's adapters or ours."""
+    load = hf.load_packed if packed else transformers.AutoModelForCausalLM.from_pretrained
+    model = load(folder if packed else folder.parent / "dense", dtype=torch.float32)
     torch.manual_seed(0)
-    model = peft.get_peft_model(
-        model,
-        peft.LoraConfig(r=2, target_modules=[], target_parameters=TARGETS, task_type="CAUSAL_LM", **options),
+    if attach:
+        lora.attach(model, 2)
+        return model
+    config = peft.LoraConfig(
+        r=2, target_modules=[], target_parameters=TARGETS, task_type="CAUSAL_LM", **options
     )
-    if packed and accelerate:
-        lora.accelerate(model)
-    return model
+    return peft.get_peft_model(model, config)
 
 
 def adapters(model):
-    return torch.cat(
-        [p.detach().flatten() for name, p in model.named_parameters() if "lora_B.default" in name]
-    )
+    found = [p for name, p in model.named_parameters() if name.endswith(("lora_B.default.weight", ".b"))]
+    return torch.cat([whole(p).flatten() for p in found])
 
 
 def test_the_manuals_script_runs(folder, tmp_path, monkeypatch):
@@ -81,55 +82,78 @@ def test_the_manuals_script_runs(folder, tmp_path, monkeypatch):
     assert trained and all(b.any() for b in trained)
 
 
-@pytest.mark.parametrize("method", ["SFT", "DPO"])
-def test_trl_trains_and_resumes_as_on_the_dense_model(folder, tmp_path, method):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    columns = (
-        {"text": TEXTS}
-        if method == "SFT"
-        else {"prompt": ["1 2 "] * 8, "chosen": TEXTS, "rejected": TEXTS[::-1]}
-    )
+def train_and_resume(folder, output, method, attach=False, **options):
+    """Two steps give the dense model's adapters, and the second gives them again from a checkpoint."""
+    import datasets
+    import trl
 
-    def train(model, run, resume=None):
-        options = {
-            "max_steps": 2,
-            "save_steps": 1,
-            "per_device_train_batch_size": 4,
-            "learning_rate": 0.1,
-            "optim": "sgd",
-        }
-        options |= {
-            "bf16": False,
-            "use_cpu": not torch.cuda.is_available(),
-            "gradient_checkpointing": True,
-            "disable_tqdm": True,
-        }
+    pairs = {"prompt": ["1 2 "] * 8, "chosen": TEXTS, "rejected": TEXTS[::-1]}
+    options = {"use_cpu": not torch.cuda.is_available(), "bf16": False, "disable_tqdm": True} | options
+    options |= {"max_steps": 2, "save_steps": 1, "per_device_train_batch_size": 2}
+    options |= {"learning_rate": 0.1, "adam_epsilon": 1e-2, "gradient_checkpointing": True}
+
+    def train(run, packed=True, resume=None):
         trainer = getattr(trl, f"{method}Trainer")(
-            model,
-            args=getattr(trl, f"{method}Config")(tmp_path / run, **options),
-            train_dataset=datasets.Dataset.from_dict(columns),
+            model := adapted(folder, packed, attach),
+            args=getattr(trl, f"{method}Config")(output / run, **copy.deepcopy(options)),
+            train_dataset=datasets.Dataset.from_dict({"text": TEXTS} if method == "SFT" else pairs),
             processing_class=transformers.AutoTokenizer.from_pretrained(folder),
         )
         trainer.train(resume)
+        assert is_sharded(next(model.parameters())) == ("fsdp" in options)
         return adapters(model)
 
-    got = train(adapted(folder), "packed")
-    assert_close(got, train(adapted(folder, packed=False), "dense"), 1e-3)
-    assert_close(train(adapted(folder), "resumed", str(tmp_path / "packed/checkpoint-1")), got, 1e-5)
+    got = train("packed")
+    assert_close(got, train("dense", packed=False), 1e-3)
+    assert_close(train("resumed", resume=str(output / "packed/checkpoint-1")), got, 1e-5)
 
 
-@pytest.mark.parametrize("accelerate", [True, False])
-def test_generate_gives_the_dense_models_logits(folder, accelerate):
-    ids, options = (
-        token_ids("cpu"),
-        {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True},
+@pytest.mark.parametrize("method", ["SFT", "DPO"])
+def test_trl_trains_and_resumes_as_on_the_dense_model(folder, tmp_path, method):
+    pytest.importorskip("trl")
+    train_and_resume(folder, tmp_path, method)
+
+
+def _under_fsdp2(folder, output):
+    from accelerate.state import AcceleratorState, PartialState
+
+    rank, plain = str(torch.distributed.get_rank()), AcceleratorState.__init__
+    os.environ.update(
+        RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", ACCELERATE_USE_FSDP="true"
     )
-    models = [adapted(folder, packed, accelerate, init_lora_weights=False) for packed in (True, False)]
-    with torch.inference_mode(accelerate):
-        got, want = (torch.stack(model.generate(input_ids=ids, **options).logits) for model in models)
-    assert_close(got, want, 1e-4)
+
+    def as_on_cards(state, *args, fsdp_plugin=None, **kwargs):  # accelerate offers CPUs no FSDP
+        plain(state, *args, **kwargs)
+        if fsdp_plugin is not None:
+            state.fsdp_plugin = fsdp_plugin
+            state.distributed_type = PartialState().distributed_type = type(state.distributed_type).FSDP
+
+    AcceleratorState.__init__ = as_on_cards
+    sharded = {"state_dict_type": "SHARDED_STATE_DICT", "cpu_ram_efficient_loading": True}
+    for method, attach, config in ("SFT", True, {}), ("DPO", False, sharded):
+        options = {"use_cpu": True, "fsdp": True, "fsdp_config": {"version": 2} | config}
+        train_and_resume(folder, output / method, method, attach, **options)
 
 
-def test_plain_peft_cannot_round_its_adapters_away(folder):
-    with pytest.raises(RuntimeError, match=r"lora\.merge"):
-        adapted(folder, accelerate=False).merge_and_unload()
+def test_trl_trains_and_resumes_under_fsdp2(folder, tmp_path):
+    pytest.importorskip("trl")
+    with Ranks() as ranks:
+        ranks(2, _under_fsdp2, folder, tmp_path)
+
+
+def test_generate_gives_the_dense_models_logits(folder):
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    ids, models = (
+        token_ids("cpu"),
+        [adapted(folder, packed, init_lora_weights=False) for packed in (True, False)],
+    )
+    with torch.inference_mode():
+        got = torch.stack(models[0].generate(input_ids=ids, **options).logits)
+    assert_close(got, torch.stack(models[1].generate(input_ids=ids, **options).logits), 1e-4)
+
+
+def test_a_peft_model_compiles_to_one_graph(folder):
+    model, ids = adapted(folder, init_lora_weights=False).eval(), token_ids("cpu")
+    compiled = torch.compile(model.get_base_model(), fullgraph=True, backend="aot_eager")
+    got, want = (results(model, run(ids, use_cache=False).logits) for run in (compiled, model))
+    assert_same(got, want)

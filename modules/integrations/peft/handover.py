@@ -17,8 +17,6 @@ from moe_kernels.modules.integrations.peft.wrapper import link, nested
 from moe_kernels.modules.lora.adapter import Factors
 from moe_kernels.modules.lora.sites import Site, find_sites, remove_adapter
 from moe_kernels.modules.lora.state import moving_biases
-from moe_kernels.modules.shards import local
-from moe_kernels.quant.packed import PackedWeight
 
 APART = "the experts' adapters cannot join this PEFT adapter, so train and merge one after the other"
 
@@ -159,7 +157,7 @@ def take_back(host: Any, sites: list[Site]) -> None:
         host._hf_peft_config_loaded = False
         # Loading left the adapter's renamings here, for `save_pretrained` to undo on the whole model. None
         # stands for the family's own, which would cut packed weights apart.
-        is_packed = any(isinstance(local(site.stored), PackedWeight) for site in find_sites(host))
+        is_packed = any(site.is_packed for site in find_sites(host))
         host._weight_conversions = [] if is_packed else None
 
 

@@ -1,4 +1,7 @@
-"""PEFT is applied to a model that has our adapters. Left alone, it would freeze them and not save them."""
+"""PEFT is applied to a model that has our adapters, or packed experts.
+
+Left alone, it would freeze the adapters and not save them, and it would decode the experts whole.
+"""
 
 from typing import Any
 
@@ -23,6 +26,7 @@ def watch(tuner: Any, host: Any) -> None:
             _inject_beside(tuner, host, name, options)
         else:
             tuner.inject_adapter(host, name, **options)
+            link(host, [site for site in find_sites(host) if site.wrapper and site.is_packed])
 
     tuner.inject_adapter = inject_adapter
 

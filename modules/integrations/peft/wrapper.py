@@ -1,6 +1,6 @@
 """PEFT's wrapper of an experts weight, made to hand its adapters to the step and build no dense sum."""
 
-import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from moe_kernels.experts import LowRank
 from moe_kernels.modules.lora import merging
 from moe_kernels.modules.lora.adapter import Factors, from_peft
+from moe_kernels.modules.lora.hosts import Hosts
 from moe_kernels.modules.lora.sharding import Sharding
 from moe_kernels.modules.lora.sites import Site, active_names, find_sites, runs_our_step
 from moe_kernels.modules.shards import is_sharded
@@ -54,30 +55,10 @@ class ParamWrapper(peft_layer.ParamWrapper):
     def unload_and_optionally_merge_module(
         self, merge: bool, safe_merge: bool, adapter_names: list[str] | None
     ) -> nn.Module:
-        if merge:
-            self._warn_if_rounded_away(adapter_names)
         experts = super().unload_and_optionally_merge_module(merge, safe_merge, adapter_names)
         for wrapper in nested(self):
             vars(experts).pop(wrapper.side, None)
         return experts
-
-    @torch.no_grad()
-    def _warn_if_rounded_away(self, names: list[str] | None) -> None:
-        """PEFT has unloaded the earlier layers by now, so an error would leave half of an adapter."""
-        sites = [site for site in find_sites(self) if site.wrapper and not site.wrapper.merged]
-        loss = merging.rounding_loss(
-            change
-            for site in sites
-            for name in names or site.wrapper.active_adapters
-            if name in site.wrapper.r and not (is_sharded(site.stored) or site.stored.is_meta)
-            for change in merging.changes(site.weight, site.wrapper.factors(name))
-        )
-        if loss > merging.MAX_LOSS:
-            warnings.warn(
-                "merge_and_unload rounds away most of what the experts' adapters add: keep the saved "
-                "adapters, or call model.float() before merging",
-                stacklevel=2,
-            )
 
     def _load_from_state_dict(self, state: dict, prefix: str, *others: Any) -> None:
         """Take the keys of experts that hold their adapters themselves, as a checkpoint without PEFT has."""
@@ -115,6 +96,30 @@ class Link:
         return LowRank(torch.cat(a_parts, 1), torch.cat(b_parts, 2))
 
 
+def merge_and_unload(
+    tuner: Any,
+    progressbar: bool = False,
+    safe_merge: bool = False,
+    adapter_names: list[str] | None = None,
+    max_loss: float = merging.MAX_LOSS,
+) -> nn.Module:
+    """PEFT's, after the checks that it could not stop for halfway. Pickles name this function."""
+    sites = [site for site in find_sites(tuner) if isinstance(site.wrapper, ParamWrapper)]
+    sites = [site for site in sites if not (site.wrapper.merged or is_sharded(site.stored))]
+    for site in sites:
+        merging.check_writable(site.experts, site.parameter)
+    changes = (
+        change
+        for site in sites
+        for name in adapter_names or site.wrapper.active_adapters
+        if name in site.wrapper.r and not site.stored.is_meta
+        for change in merging.changes(site.weight, site.wrapper.factors(name))
+    )
+    with torch.no_grad():
+        merging.check_rounding(changes, max_loss)
+    return type(tuner).merge_and_unload(tuner, progressbar, safe_merge, adapter_names)
+
+
 def nested(outermost: nn.Module) -> list[Any]:
     """PEFT wraps a module once for each parameter that it adapts."""
     return [module for module in outermost.modules() if isinstance(module, peft_layer.ParamWrapper)]
@@ -141,3 +146,5 @@ def link(host: nn.Module, sites: list[Site]) -> None:
         if sharding is not None:
             for parameter in (*site.wrapper.lora_A.parameters(), *site.wrapper.lora_B.parameters()):
                 sharding.broadcast_(parameter)
+    for tuner in Hosts(host, sites).tuners if links else ():
+        tuner.merge_and_unload = partial(merge_and_unload, tuner)
