@@ -309,3 +309,26 @@ def test_a_copy_in_the_middle_of_a_step_is_independent(device, clone):
     (out.sum() + aux_loss(model)).backward()
     (twin(x, WRAPS["reentrant"]).sum() + aux_loss(twin)).backward()
     assert_close(take_gradients(twin), take_gradients(model))
+
+
+@pytest.mark.parametrize("wrap", ["reentrant", "nested"])
+@pytest.mark.parametrize("stop", [torch.no_grad(), lambda f: lambda x: f(x).detach()])
+def test_backward_must_reach_each_call_of_a_reentrant_checkpoint(device, wrap, stop):
+    layer, x = make_layer(device), torch.randn(9, H, device=device, requires_grad=True)
+    out = WRAPS[wrap](lambda x: layer(x) + stop(layer.forward)(2 * x), x)
+    with pytest.raises(RuntimeError, match="did not reach"):
+        (out.sum() + aux_loss(layer)).backward()
+
+
+def test_a_look_at_a_layer_between_its_calls_cannot_lose_one_in_silence(device):
+    model, x = Stack(device), torch.randn(9, H, device=device)
+    sum(part.sum() for part in by_hand(model, x)).backward()
+    want, losses = take_gradients(model), []
+    for layer in model.layers:
+        layer.register_forward_hook(lambda layer, *_: losses.append(aux_loss(layer)))
+    out = model(x)
+    aux_loss(model).item()
+    (out.sum() + sum(losses)).backward()
+    assert_close(take_gradients(model), want, 1e-5)
+    with pytest.raises(RuntimeError, match="lacks a router's earlier calls"):
+        (model(x).sum() + aux_loss(model)).backward()

@@ -73,6 +73,21 @@ def test_the_quantile_rule_evens_the_load_in_a_few_steps(device):
         assert torch.allclose(router.selection_bias, before, atol=1e-6)
 
 
+def test_a_replayed_pass_moves_the_quantile_bias_as_the_recorded_one(device):
+    recorded, replayed = (router_on_logits(device, bias_rule="quantile", bias_step=0.5) for _ in range(2))
+    logits = torch.randn(40, E, device=device)
+    replayed(logits, expert_ids=recorded(logits).expert_ids)
+    update_balance(nn.ModuleList([recorded, replayed]))
+    assert recorded.selection_bias.any() and torch.equal(replayed.selection_bias, recorded.selection_bias)
+
+
+def test_an_assigned_bias_outlasts_a_wrappers_cast(device):
+    router = router_on_logits(device)
+    router.selection_bias = torch.full((E,), 0.751, device=device)
+    router.selection_bias.data = router.selection_bias.bfloat16()  # as FullyShardedDataParallel casts
+    assert torch.equal(router.state_dict()["selection_bias"], torch.full((E,), 0.751, device=device))
+
+
 def test_an_overflowed_logit_does_not_spoil_the_quantile_bias(device):
     router = router_on_logits(device, score="sqrt_softplus", bias=True, bias_rule="quantile", bias_step=1)
     router.bias.data[0] = torch.inf

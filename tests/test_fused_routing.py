@@ -149,3 +149,10 @@ def test_opcheck(backend, device):
     torch.library.opcheck(
         route_op, (logits, bias, None, config, backend), test_utils=["test_schema", "test_faketensor"]
     )
+
+
+def test_a_second_derivative_is_refused(device):
+    x = torch.randn(3, 4, device=device, requires_grad=True)
+    weights = TopKRouter(4, 3, 2, device=device)(x).weights
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(weights[:, 0].sum(), x, create_graph=True)

@@ -202,6 +202,13 @@ def test_a_single_weight_is_one_and_has_the_gradient_of_its_log_score(device, sc
     assert torch.autograd.grad(constant.sum(), logits)[0].abs().max() < 1e-6
 
 
+def test_one_replayed_slot_trains_the_router_as_top_1_does(device):
+    logits = torch.randn(9, E, device=device, requires_grad=True)
+    ids, weights, *_ = router_on_logits(device, top_k=1)(logits)
+    replayed = router_on_logits(device)(logits, expert_ids=ids).weights
+    assert_close(*(torch.autograd.grad(w.sum(), logits)[0] for w in (replayed, weights)))
+
+
 def test_replayed_slots_without_an_expert_get_no_weight(device):
     ids = torch.tensor([[3, -1], [E, 99], [1, 1]], device=device)
     router = router_on_logits(device)

@@ -11,6 +11,7 @@ through ops, and hands out its edge by adding the loss to a tensor in place.
 
 import itertools
 import weakref
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
@@ -30,17 +31,18 @@ class Calls:
 
     value: Tensor  # the sum of their losses, without a graph
     step: int  # `RouterLosses.backward_passes` at the first of them
-    nodes: int = 0  # the autograd nodes that hold them, which are numbered from 0
+    nodes: list[int] = field(default_factory=list)  # how many of them each autograd node holds
     done: bool = False  # a backward pass has freed their graph
     read_by: int = 0  # the routers in the largest model whose `aux_loss` has seen them
+    cut_by: int = 0  # `read_by` of the calls before them, if no backward pass had ended those
     indirect: set[int] = field(default_factory=set)  # the nodes to which the sum has no edge
     grad: Tensor | None = None  # the sum's gradient, during its backward pass
-    waiting: set[int] = field(default_factory=set)  # the indirect nodes that have yet to fetch it
+    waiting: Counter[int] = field(default_factory=Counter)  # by node, the calls that have yet to fetch it
 
     @property
     def is_open(self) -> bool:
         """No backward pass has ended them. A frozen router's calls have no node, so any ends them."""
-        return not self.done and (self.nodes > 0 or self.step == RouterLosses.backward_passes)
+        return not self.done and (bool(self.nodes) or self.step == RouterLosses.backward_passes)
 
 
 class RouterLosses:
@@ -96,7 +98,7 @@ class RouterLosses:
             engine.after_backward(self.recomputed.clear)
             self.recomputing = self._reach() or self.recomputing
             if self.recomputing and grad_enabled and graph is None:  # frozen: it needs no gradient
-                self.recomputing[0].waiting.discard(self.recomputing[1])
+                self.recomputing[0].waiting[self.recomputing[1]] -= 1
             return
         if compiled or not grad_enabled:
             node = engine.enclosing_node()
@@ -105,23 +107,33 @@ class RouterLosses:
         if not grad_enabled and (node is None or engine.is_compiled(node)):
             self.latest = Calls(value, self.backward_passes, done=True)
             return
-        calls = self.calls
-        if calls is not None and calls.is_open and not calls.read_by:
+        calls = self.calls if self.calls and self.calls.is_open else None
+        if calls and not calls.read_by:
             calls.value = calls.value + value
         else:
-            calls, self.unread, self.read = Calls(value, self.backward_passes), {}, []
+            calls = Calls(value, self.backward_passes, cut_by=calls.read_by if calls else 0)
+            self.unread, self.read = {}, []
         self.calls = self.latest = calls
-        if node is not None and node.metadata.get(self.key, [None])[0] is not calls:
-            node.metadata[self.key] = calls, calls.nodes
-            if graph is None:
-                calls.indirect.add(calls.nodes)
-            else:
-                self.unread[calls.nodes] = graph
-            if len(self.unread) > KEPT_GRAPHS:
-                calls.indirect.add(oldest := min(self.unread))
-                del self.unread[oldest]
-            calls.nodes += 1
+        if node is not None:
+            self._attach(calls, node, graph)
         self.has_indirect = bool(calls.indirect)
+
+    def _attach(self, calls: Calls, node: Any, graph: Tensor | None) -> None:
+        """Note that the autograd `node` holds the latest of `calls`."""
+        owner, number = node.metadata.get(self.key, (None, 0))
+        if owner is calls:
+            calls.nodes[number] += 1
+            return
+        number = len(calls.nodes)
+        node.metadata[self.key] = calls, number
+        calls.nodes.append(1)
+        if graph is None:
+            calls.indirect.add(number)
+        else:
+            self.unread[number] = graph
+        if len(self.unread) > KEPT_GRAPHS:
+            calls.indirect.add(oldest := min(self.unread))
+            del self.unread[oldest]
 
     def _reach(self) -> tuple[Calls, int] | None:
         """The calls and the number of the node that the backward pass is at. Their graphs are let go."""
@@ -140,7 +152,7 @@ class RouterLosses:
         calls, node = self._reach() or self.recomputing or (None, 0)
         if calls is None or calls.grad is None or node not in calls.indirect:
             return d_loss
-        calls.waiting.discard(node)
+        calls.waiting[node] -= 1
         return calls.grad if d_loss is None else d_loss + calls.grad
 
 
@@ -186,7 +198,8 @@ class _Sum(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple:
         for calls in ctx.groups:
             mine = grad.to(calls.value.device)
-            calls.grad, calls.waiting = mine if calls.grad is None else calls.grad + mine, set(calls.indirect)
+            calls.grad = mine if calls.grad is None else calls.grad + mine
+            calls.waiting = Counter({node: calls.nodes[node] for node in calls.indirect})
         engine.after_backward(partial(_check_fetched, ctx.groups))
         return None, None, *(grad.to(device) for device in ctx.devices)
 
@@ -194,12 +207,24 @@ class _Sum(torch.autograd.Function):
 def _check_fetched(groups: list[Calls]) -> None:
     for calls in groups:
         calls.grad = None
-    if any(calls.waiting for calls in groups):
+    if any(count > 0 for calls in groups for count in calls.waiting.values()):
         raise RuntimeError(
             "aux_loss counts a router's call that this backward pass did not reach, so it has no gradient. "
             "Add aux_loss to the loss of the passes that it covers and call backward once, and run passes "
-            "that you do not train on under torch.no_grad()"
+            "that you do not train on under torch.no_grad(), outside any reentrant checkpoint"
         )
+
+
+def _is_cut(routers: list[RouterLosses]) -> bool:
+    """Whether the sum that was just read lacks calls, because `aux_loss` of fewer routers took them."""
+    return any(router.shown and 0 < router.shown.cut_by < len(routers) for router in routers)
+
+
+def _refuse_cut(*_: Tensor) -> None:
+    raise RuntimeError(
+        "aux_loss of the model lacks a router's earlier calls, because aux_loss of a part of it was taken "
+        "before that router ran again. Look at the parts after the last forward pass"
+    )
 
 
 def _total(values: list[Tensor], routers: list[RouterLosses]) -> Tensor:
@@ -234,18 +259,22 @@ def collect(routers: list[RouterLosses]) -> Tensor:
         if any(router.has_indirect for router in routers):
             return torch.compiler.disable(collect)(routers)
         return _collect_in_graph(routers)
-    groups = []
+    groups, is_cut = [], False
     if engine.in_backward():
         pairs = [router.recomputed.pop() for router in routers for _ in range(len(router.recomputed))]
         value, graphs = _total([pair[0] for pair in pairs], routers), [pair[1] for pair in pairs]
     else:
         value, graphs = _read(routers), [graph for router in routers for graph in router.read]
         groups = [r.shown for r in routers if r.shown and r.shown.indirect and not r.shown.done]
+        is_cut = _is_cut(routers)
         for router in routers:
             if router.edge.requires_grad:  # a call that followed `aux_loss` in the same compiled graph
                 graphs = [graph for graph in graphs if graph is not router.edge] + [router.edge]
                 router.edge = router.new_edge()
-    return _Sum.apply(value.requires_grad_(bool(groups)), groups, *graphs)
+    total = _Sum.apply(value.requires_grad_(bool(groups)), groups, *graphs)
+    if is_cut and total.requires_grad:  # it may be logged, but not trained on
+        total.register_hook(_refuse_cut)
+    return total
 
 
 def _collect_in_graph(routers: list[RouterLosses]) -> Tensor:
@@ -284,7 +313,10 @@ def _read_op(orders: list[Tensor], handles: list[Tensor]) -> Tensor:
     routers = [RouterLosses.by_key[int(handle)] for handle in handles]
     for router in routers:
         router.has_indirect = False  # the graph was traced with an edge to every call
-    return _read(routers).to(orders[-1].dtype)
+    value = _read(routers)
+    if _is_cut(routers):
+        _refuse_cut()
+    return value.to(orders[-1].dtype)
 
 
 @host_op("new_router_edge", fake=lambda handle, order: torch.empty_like(order))

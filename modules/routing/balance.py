@@ -86,9 +86,8 @@ def routing_statistics(
     check_model(model)
     states: dict[str, RouterState] = {}
     for name, module in model.named_modules():
-        if isinstance(
-            state := module._modules.get("router_state"), RouterState
-        ):  # a layer keeps it for other routers
+        state = module._modules.get("router_state")  # a layer keeps it for other routers
+        if isinstance(state, RouterState):
             router_name = name if isinstance(module, TopKRouter) else f"{name}.router".lstrip(".")
             states.setdefault(router_name, state)
     counts = _sum_over_ranks([state.counts[1:].clone() for state in states.values()], group)

@@ -202,11 +202,10 @@ class TopKRouter(nn.Module):
         experts, scores, state = self.num_experts, SCORES[self.score].value(logits), self.router_state
         tokens = logits.new_full((), logits.shape[0], dtype=torch.int64) if real is None else real.sum()
         rounds, drops = self.training and self.round_to, self.capacity_factor is not None
-        if replayed is None or rounds or drops:
+        if replayed is None or rounds or drops or (self.training and self.bias_rule == "quantile"):
             chosen, ids = self._choose(logits.detach(), scores.detach(), real, tokens)
-        if (
-            replayed is not None
-        ):  # ids do not show what was dropped, so the router's own choice stands in for it
+        if replayed is not None:
+            # Ids do not show what was dropped, so the router's own choice stands in for it.
             refill = drops and ids.shape == replayed.shape
             ids = torch.where(is_routed(replayed, experts), replayed, ids) if refill else replayed
             chosen = chosen if rounds else ids
@@ -269,7 +268,7 @@ class TopKRouter(nn.Module):
         else:
             logs = SCORES[self.score].log(per_slot(logits, ids))
             shares = fill_padding(logs, routed, torch.finfo(logs.dtype).min).softmax(1)
-            if self.straight_through and self.top_k == 1:
+            if self.straight_through and 1 in (self.top_k, ids.shape[1]):
                 logs = logs - logits.logsumexp(1, True) if self.score == "softmax" else logs
                 shares = shares.detach() * (1 + (logs - logs.detach()).nan_to_num())
         return fill_padding(shares if self.scale == 1 else shares * self.scale, routed)
@@ -291,6 +290,11 @@ class TopKRouter(nn.Module):
                 exact = cast.float() if exact.is_meta else exact.to(cast.device)
                 self.selection_bias = torch.where(exact.to(cast.dtype) == cast, exact, cast.float())
         self._float32_bias = self.selection_bias.data
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "selection_bias" and value.dtype == torch.float32:  # as transformers' loader sets it
+            self._float32_bias = value.data
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._restore_bias()

@@ -97,8 +97,11 @@ class _Route(torch.autograd.Function):
         return *routed, logits
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                'the fused router has no second derivative: call it under use_backend("reference") for that'
+            )
         (_, d_weights, _, d_loss, _, d_logits), needs = grads, ctx.needs_input_grad
         x, weight, logits, real, *saved = ctx.saved_tensors
         routed = Routed(*saved)
