@@ -129,6 +129,20 @@ def test_micro_batches_and_a_reference_pass_in_one_graph(device):
         assert_all_close(results[-1], results[0])
 
 
+def test_a_call_after_aux_loss_in_one_graph_ends_with_its_step(device):
+    torch.compiler.reset()
+    router, x = make_layer(device, **LOSSES).router, torch.randn(2, 9, H, device=device)
+
+    def losses(x):
+        return router(x[0]).weights[:, 0].sum() + 3 * aux_loss(router) + router(x[1]).weights[:, 0].sum()
+
+    gradients = []
+    for run in (losses, *[torch.compile(losses, fullgraph=True, backend="aot_eager")] * 2):
+        run(x).backward()
+        gradients.append(take_gradients(router))
+        assert_close(gradients[-1], gradients[0], 1e-5)
+
+
 def test_compiled_steps_keep_no_graph_and_need_no_aux_loss(device, compiler):
     layer = make_layer(device)
     compiled, leaves = torch.compile(layer, fullgraph=True, backend=compiler), []

@@ -144,6 +144,8 @@ class RouterLosses:
             RouterLosses.backward_passes += 1
             if found[0] is self.calls:
                 self.unread, self.read, self.has_indirect = {}, [], False
+                if self.edge.requires_grad:  # a call that followed `aux_loss` in a compiled graph
+                    self.edge = self.new_edge()
         return found
 
     def gradient(self, d_loss: Tensor | None) -> Tensor | None:

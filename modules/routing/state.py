@@ -46,6 +46,11 @@ def _pool_op(
         return totals
     if not history:
         raise RuntimeError("update_balance must come after backward: checkpointing needs the step's counts")
+    if len(history) == CALLS_IN_FLIGHT and all(call[0] > position for call in history):
+        raise RuntimeError(
+            f"with global_balance_loss and checkpointing, at most {CALLS_IN_FLIGHT} calls of a router can "
+            "wait for their backward pass"
+        )
     # Calls on equal tokens tie, and then the last one up to this position wins.
     _, sums, found = zip(*sorted(history, key=lambda call: (call[0] > position, -call[0])), strict=True)
     nearest = (torch.stack(sums) - prob_sums).abs().sum(1).nan_to_num(torch.inf).argmin(0, keepdim=True)
