@@ -157,9 +157,9 @@ class SharedExpert(nn.Module):
 
     def reset_parameters(self) -> None:
         """As `nn.Linear` does, which on a CPU would give all shards of a DTensor the same values."""
-        for linear in self.children():
+        for linear in filter(None, (self.gate_up_proj, self.down_proj, self.gate)):
             for parameter in linear.parameters():
-                draw_uniform_(parameter, linear.in_features**-0.5)  # type: ignore[operator]
+                draw_uniform_(parameter, linear.in_features**-0.5)
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.down_proj(activate(self.activation, self.gate_up_proj(x)))

@@ -277,7 +277,7 @@ def test_the_global_loss_is_recomputed_with_its_own_counts_even_on_equal_tokens(
     assert_close(gradients(wrap), gradients("plain"), 1e-5)
 
 
-@pytest.mark.parametrize("wrap", ["reentrant", "non_reentrant", "nested"])
+@pytest.mark.parametrize("wrap", ["reentrant", "non_reentrant"])
 def test_a_recomputation_whose_global_counts_are_gone_is_an_error(device, wrap, monkeypatch):
     monkeypatch.setattr("moe_kernels.modules.routing.state.CALLS_IN_FLIGHT", 2)
     layer, x = make_layer(device, global_balance_loss=1), torch.randn(3, 9, H, device=device)

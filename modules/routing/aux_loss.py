@@ -34,7 +34,7 @@ class Calls:
     nodes: list[int] = field(default_factory=list)  # how many of them each autograd node holds
     done: bool = False  # a backward pass has freed their graph
     read_by: int = 0  # the routers in the largest model whose `aux_loss` has seen them
-    cut_by: int = 0  # `read_by` of the calls before them, if no backward pass had ended those
+    cut_by: int = 0  # `read_by` of the calls just before them, if a look rather than backward ended those
     indirect: set[int] = field(default_factory=set)  # the nodes to which the sum has no edge
     grad: Tensor | None = None  # the sum's gradient, during its backward pass
     waiting: Counter[int] = field(default_factory=Counter)  # by node, the calls that have yet to fetch it

@@ -1,13 +1,14 @@
 """What the routers ask of autograd's engine. They use its private interface only here."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
-current_node = torch._C._current_autograd_node
+current_node: Callable[[], Any] = torch._C._current_autograd_node
 graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 
 
