@@ -28,8 +28,10 @@ def _options(out: Tensor) -> dict:
 def slice_m(product: ScaledProduct, table: Tensor, out: Tensor) -> None:
     """Fill `out`."""
     a, b, tokens, bias, low_a, low_b = product
-    low_rank = () if low_a is None or low_b is None else (view(low_a), view(low_b), low_a.shape[1])
-    operands = a.data, a.scales, b.data, b.scales, tokens, bias, low_rank
+    low_rank: tuple = None, None, 0
+    if low_a is not None and low_b is not None:
+        low_rank = view(low_a), view(low_b), low_a.shape[1]
+    operands = a.data, a.scales, b.data, b.scales, tokens, bias, *low_rank
     programs = most_row_tiles(table) * cdiv(out.shape[1], _BLOCK.value)
     launch(
         _slice_m_kernel, out.device, programs, (*operands, view(out), table, *b.data.shape), **_options(out)
@@ -44,7 +46,9 @@ def _slice_m_kernel(
     b_scales: tl.tensor,
     tokens: tl.tensor,
     bias: tl.tensor,
-    low_rank: tl.tuple,
+    low_a: tl.tuple,
+    low_b: tl.tuple,
+    rank: tl.tensor,
     out: tl.tuple,
     table: tl.tensor,
     groups: tl.tensor,
@@ -71,8 +75,7 @@ def _slice_m_kernel(
     acc *= tl.load(a_scales + sources, live, 0.0)[:, None]
     acc *= tl.load(b_scales + weight_rows, inside, 0.0)[None, :]
 
-    if len(low_rank) > 0:
-        low_a, low_b, rank = low_rank
+    if low_a is not None:
         for first in tl.range(0, rank, 16, num_stages=1):
             ranks = first + tl.arange(0, 16)
             low_rows = load_tile(low_a, rows, ranks, live[:, None] & (ranks < rank)[None, :])
