@@ -5,6 +5,7 @@ further blocks twice: for the largest magnitude, and then, mostly out of L2, to 
 """
 
 from functools import cache
+from math import gcd
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ class Blocks(NamedTuple):
     columns: int
     several: bool
     warps: int
+    stages: int = 1
 
 
 @cache
@@ -105,12 +107,13 @@ def encode(
     blocks = _choose_blocks(width, 16 // activation.parts, strides[-1] != 1)
     stack, matrices = (shape[0], Stack(x, *strides)) if len(shape) == 3 else (1, Stack(x, 0, *strides))
     arguments = matrices, partner, tokens, out.data, out.scales, count, width
-    programs = stack * cdiv(count, blocks.rows)
-    launch(_encode_kernel, x.device, programs, arguments, (activation, blocks), num_warps=blocks.warps)
+    programs, multiple = stack * cdiv(count, blocks.rows), 1 if strides[-1] == 1 else gcd(count, 16)
+    constants = activation, blocks, multiple
+    launch(_encode_kernel, x.device, programs, arguments, constants, num_warps=blocks.warps)
     return out
 
 
-@triton.jit(do_not_specialize_on_alignment=["partner", "tokens"])
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["partner", "tokens"])
 def _encode_kernel(
     x: tl.tuple,
     partner: tl.tensor,
@@ -121,7 +124,9 @@ def _encode_kernel(
     width: tl.tensor,
     ACT: tl.constexpr,
     BLOCKS: tl.constexpr,
+    MULTIPLE: tl.constexpr,
 ) -> None:
+    count = count // MULTIPLE * MULTIPLE  # tells the compiler that loads along the rows align
     row_blocks = (count + BLOCKS.rows - 1) // BLOCKS.rows
     group, block = tl.program_id(0) // row_blocks, tl.program_id(0) % row_blocks
     rows = block * BLOCKS.rows + tl.arange(0, BLOCKS.rows)
@@ -130,7 +135,7 @@ def _encode_kernel(
     kept = activate(*_load_pre(matrix, rows, live, 0, width, ACT, BLOCKS), ACT)
     sizes = tl.abs(kept)
     if BLOCKS.several:
-        for first in range(BLOCKS.columns, width, BLOCKS.columns):
+        for first in tl.range(BLOCKS.columns, width, BLOCKS.columns, num_stages=BLOCKS.stages):
             value = activate(*_load_pre(matrix, rows, live, first, width, ACT, BLOCKS), ACT)
             sizes = tl.maximum(sizes, tl.abs(value))
 
@@ -138,8 +143,9 @@ def _encode_kernel(
     inverses = _store_scales(scales, out_rows, live, sizes, partners)
     _store(out, out_rows, live, 0, width, kept * inverses)
     if BLOCKS.several:
-        for block in range((width - 1) // BLOCKS.columns, 0, -1):  # backwards: L2 still holds the last ones
-            first = block * BLOCKS.columns
+        last = (width - 1) // BLOCKS.columns
+        for i in tl.range(last, num_stages=BLOCKS.stages):
+            first = (last - i) * BLOCKS.columns  # backwards: L2 still holds the last ones
             value = activate(*_load_pre(matrix, rows, live, first, width, ACT, BLOCKS), ACT)
             _store(out, out_rows, live, first, width, value * inverses)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from moe_kernels.backends.triton.fp8.numbers import LEAST_SCALE, from_bits, power_above, to_bits
 from moe_kernels.backends.triton.gemm.scheduler import BLOCK_M, group_rows, most_row_tiles, slice_m_tile
 from moe_kernels.backends.triton.launch import cdiv, launch
+from moe_kernels.backends.triton.numerics import INTERPRETED
 from moe_kernels.quant.e4m3 import Scaled
 
 _COLUMNS, _WARPS = 128, 4
@@ -83,20 +84,68 @@ def _balance_kernel(
 
 
 @triton.jit
+def _shift(words: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """Multiply the four numbers in each word by a float16."""
+    if INTERPRETED:
+        result = tl.zeros_like(words)
+        for i in tl.static_range(4):
+            result |= to_bits(from_bits((words >> 8 * i & 255).to(tl.uint8)) * factors).to(tl.uint32) << 8 * i
+    else:  # two numbers an instruction; the compiler would take the word apart and use eight times as many
+        code: tl.constexpr = """{ .reg .b16 low, high; .reg .b32 f, a, b;
+            mov.b32 {low, high}, $1; mov.b32 f, {$2, $2};
+            cvt.rn.f16x2.e4m3x2 a, low; mul.f16x2 a, a, f; cvt.rn.satfinite.e4m3x2.f16x2 low, a;
+            cvt.rn.f16x2.e4m3x2 b, high; mul.f16x2 b, b, f; cvt.rn.satfinite.e4m3x2.f16x2 high, b;
+            mov.b32 $0, {low, high}; }"""
+        result = tl.inline_asm_elementwise(code, "=r,r,h", [words, factors], tl.uint32, True, 1)
+    return result
+
+
+@triton.jit
+def _swap(a: tl.tensor, b: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
+    """Transpose 2 x 2 fields of that many bits: `a` gets the even fields of both, and `b` the odd ones."""
+    if INTERPRETED:
+        even: tl.constexpr = 0x00FF00FF if BITS == 8 else 0x0000FFFF
+        result = a & even | (b & even) << BITS, a >> BITS & even | (b >> BITS & even) << BITS
+    else:
+        code: tl.constexpr = (
+            "prmt.b32 $0, $2, $3, 0x6240; prmt.b32 $1, $2, $3, 0x7351;"
+            if BITS == 8
+            else "prmt.b32 $0, $2, $3, 0x5410; prmt.b32 $1, $2, $3, 0x7632;"
+        )
+        result = tl.inline_asm_elementwise(code, "=&r,=r,r,r", [a, b], (tl.uint32, tl.uint32), True, 1)
+    return result
+
+
+@triton.jit
 def _copy_block(
     data: tl.tensor,
-    block: tl.tensor,
-    sources: tl.tensor,
+    tokens: tl.tensor,
     factors: tl.tensor,
-    live: tl.tensor,
-    columns: tl.tensor,
+    blocks: tl.tensor,
     width: tl.tensor,
+    place: tl.tuple,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    inside = columns < width
-    at = sources.to(tl.int64)[:, None] * ((width + 15) // 16 * 16) + columns[None, :]
-    bits = tl.load(data + at, live[:, None] & inside[None, :], 0)
-    shifted = to_bits(from_bits(bits) * tl.load(factors, live, 0.0)[:, None])
-    tl.store(block + columns[None, :] * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], shifted, inside[None, :])
+    """Bytes move in words of four: each 4 x 4 square is transposed in registers, and then the words are."""
+    block, row, end, column = place
+    quads, word_columns = tl.arange(0, BLOCK_M // 4), column // 4 + tl.arange(0, COLUMNS // 4)
+    pitch, words = (width + 15) // 16 * 4, ()
+    for i in tl.static_range(4):
+        rows = row + 4 * quads + i
+        sources = rows if tokens is None else tl.load(tokens + rows, rows < end, 0)
+        at = (
+            data.to(tl.pointer_type(tl.uint32))
+            + sources.to(tl.int64)[:, None] * pitch
+            + word_columns[None, :]
+        )
+        loaded = tl.load(at, (rows < end)[:, None] & (word_columns < pitch)[None, :], 0)
+        words += (_shift(loaded, tl.load(factors + 2 * rows.to(tl.int64), rows < end, 0.0)[:, None]),)  # type: ignore
+    upper, lower = _swap(words[0], words[1], 8), _swap(words[2], words[3], 8)
+    even, odd = _swap(upper[0], lower[0], 16), _swap(upper[1], lower[1], 16)
+    squares = tl.join(tl.join(even[0], even[1]), tl.join(odd[0], odd[1])).reshape([BLOCK_M // 4, COLUMNS])
+    columns = column + tl.arange(0, COLUMNS)
+    lines = blocks.to(tl.pointer_type(tl.uint32)) + (block.to(tl.int64) * width + columns) * (BLOCK_M // 4)
+    tl.store(lines[None, :] + quads[:, None], squares, (columns < width)[None, :])
 
 
 @triton.jit(do_not_specialize=["groups"], do_not_specialize_on_alignment=["tokens"])
@@ -121,11 +170,10 @@ def _transpose_kernel(
     group, row, end, _ = slice_m_tile(table, row_tile, 1)
     if group == groups:  # the rows past the last group
         return
-    rows, lane = row + tl.arange(0, BLOCK_M), tl.arange(0, COLUMNS)
-    first, pairs = block_of(group, row).to(tl.int64) * BLOCK_M, factors + 2 * rows.to(tl.int64)
+    block = block_of(group, row)
     if n < a_tiles:
-        sources = rows if tokens is None else tl.load(tokens + rows, rows < end, 0)
-        _copy_block(a, a_blocks + first * a_width, sources, pairs, rows < end, n * COLUMNS + lane, a_width)
+        _copy_block(a, tokens, factors, a_blocks, a_width, (block, row, end, n * COLUMNS), COLUMNS)
     else:
-        columns = (n - a_tiles) * COLUMNS + lane
-        _copy_block(b, b_blocks + first * b_width, rows, pairs + 1, rows < end, columns, b_width)
+        _copy_block(
+            b, None, factors + 1, b_blocks, b_width, (block, row, end, (n - a_tiles) * COLUMNS), COLUMNS
+        )
