@@ -73,11 +73,12 @@ def empty(*shape, dtype):
 
 
 def step(kernels, dtype, hidden, ffn, activation, **choices):
-    """A forward and a backward pass. `choices` are those of `make_tensors`, and `add` and `factor`."""
-    add, factor = choices.pop("add", False), choices.pop("factor", 1.0)
+    """A forward and a backward pass. `choices` are those of `make_tensors`, `add`, `factor` and `fp8`."""
+    add, factor, fp8 = choices.pop("add", False), choices.pop("factor", 1.0), choices.pop("fp8", False)
     tensors, wanted = make_tensors(dtype, hidden, ffn, activation.parts * ffn, **choices)
-    with mock.patch("moe_kernels.experts.step.get_backend", lambda *_: kernels):
-        work = Step(tensors, Options("", True, False, False, "", "", factor, factor, activation), wanted)
+    getter = "get_fp8_backend" if fp8 else "get_backend"
+    with mock.patch(f"moe_kernels.experts.step.{getter}", lambda *_: kernels):
+        work = Step(tensors, Options("", True, False, fp8, "", "", factor, factor, activation), wanted)
     work.add = empty(len(tensors["group_ends"]), dtype=torch.bool) if add else None
     tensors |= work.forward()[1]
     work.backward_up(work.backward_down(tensors["x"]))
@@ -121,6 +122,9 @@ CASES = {
     "swiglu": swiglu,
     "adapters": lambda kernels: swiglu(kernels, rank=8),
     "master-weights": lambda kernels: swiglu(kernels, master=torch.float32, add=True, factor=0.5),
+    "fp8": lambda kernels: swiglu(kernels, fp8=True),
+    "fp8-options": lambda kernels: swiglu(kernels, fp8=True, rank=8, bias=True),
+    "fp8-master-weights": lambda kernels: swiglu(kernels, fp8=True, master=torch.float32, add=True),
     "gpt-oss": lambda kernels: step(
         *(kernels, torch.float16, 2880, 2880),
         resolve_activation(ClampedSwiGLU(limit=7.0, alpha=1.702, up_offset=1.0), interleaved=True),

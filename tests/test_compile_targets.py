@@ -15,8 +15,9 @@ from tests.compile_kernels import SHARED_MEMORY
 # Beside SwiGLU in bfloat16. Ampere, Ada and the small Blackwell cards have the same matrix instructions.
 RARE = {
     80: ["odd", "float32", "ordering"],
+    89: ["fp8-options"],
     90: ["odd", "float32"],
-    100: ["float32"],
+    100: ["float32", "fp8"],
     120: ["odd", "gpt-oss", "adapters"],
 }
 
@@ -48,3 +49,10 @@ def test_hopper_kernels():
     assert len(kernels) >= 18
     assert all(k["barriers"][0] == k["barriers"][1] > 0 for k in kernels)  # see `end_barriers`
     assert [k for k in kernels[:12] if k["spilled"] > 32] == []  # SwiGLU's
+
+
+def test_hopper_fp8_kernels():
+    """The main loop fills the registers: a small change makes ptxas spill, or serialise the MMAs."""
+    kernels = [k for k in compile_for(90, "hopper", "fp8") if k["kernel"] == "fp8_kernel"]
+    assert len(kernels) == 3
+    assert all(k["barriers"][0] == k["barriers"][1] > 0 and k["spilled"] <= 32 for k in kernels)

@@ -6,6 +6,7 @@ import torch
 
 from moe_kernels.backends import triton as portable
 from moe_kernels.backends.hopper.fallback import compile_failure
+from moe_kernels.backends.triton.fp8 import TritonFp8
 from moe_kernels.backends.triton.launch import INTERPRETED, card
 
 
@@ -16,7 +17,7 @@ def unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
     if INTERPRETED or card(device).capability != 90:
         return "the hopper kernels need an sm_90 GPU"
     try:
-        import_module(f"{__name__}.matmuls")
+        import_module(f"{__name__}.fp8.matmuls")  # and with it the 16-bit ones
     except (ImportError, AttributeError, TypeError):  # Gluon's interface moves between releases
         return compile_failure()
     return None
@@ -27,3 +28,4 @@ class HopperBackend(portable.TritonBackend):
 
     def __init__(self) -> None:
         self.matmuls = import_module(f"{__name__}.matmuls")
+        self.fp8 = TritonFp8(import_module(f"{__name__}.fp8.matmuls"))
