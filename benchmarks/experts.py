@@ -19,12 +19,13 @@ from moe_kernels.experts.activations import resolve_activation
 from moe_kernels.modules import MoELayer, TopKRouter
 
 LOW_MEMORY = f"{OURS}-low-memory"
+VARIANTS: dict[str, dict[str, Any]] = {OURS: {}, LOW_MEMORY: {"low_memory": True}}
 SWEEP_FACTORS = (1, 2, 5, 10)
 
 
 def expert_cases(shapes: dict[str, Shape]) -> Iterator[Case]:
     """`expert_ffn` with the routing given."""
-    return (Case("experts", name, partial(_experts, shape), shape) for name, shape in shapes.items())
+    return (Case("experts", name, partial(expert_work, shape), shape) for name, shape in shapes.items())
 
 
 def adapter_cases(shapes: dict[str, Shape]) -> Iterator[Case]:
@@ -43,7 +44,7 @@ def sweep_cases(shapes: dict[str, Shape]) -> Iterator[Case]:
         for key in ("tokens", "experts"):
             for factor in SWEEP_FACTORS:
                 grown = dataclasses.replace(shape, **{key: factor * getattr(shape, key)})
-                yield Case(f"sweep {key} {name}", f"x{factor}", partial(_experts, grown), grown)
+                yield Case(f"sweep {key} {name}", f"x{factor}", partial(expert_work, grown), grown)
 
 
 def randn(shape: Shape, *size: int, std: float = 1.0) -> Tensor:
@@ -106,7 +107,9 @@ def _work(
     )
 
 
-def _experts(shape: Shape) -> Work:
+def expert_work(shape: Shape, variants: dict[str, dict[str, Any]] = VARIANTS) -> Work:
+    """`expert_ffn` under each name with those options, and the peers."""
+
     def wrap(experts: ExpertsFunction, **options: Any) -> Forward:
         options |= {
             "expert_ids": expert_ids,
@@ -118,7 +121,7 @@ def _experts(shape: Shape) -> Work:
 
     expert_ids, weights = random_routing(shape)
     x, parameters = randn(shape, shape.tokens, shape.hidden), _parameters(shape)
-    ours = {OURS: wrap(expert_ffn), LOW_MEMORY: wrap(expert_ffn, low_memory=True)}
+    ours = {name: wrap(expert_ffn, **options) for name, options in variants.items()}
     return _work(shape, ours, wrap, [x, weights, *parameters.values()])
 
 

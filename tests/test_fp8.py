@@ -49,6 +49,10 @@ def check_against_reference(case, function=fp8, oracle=expert_loop):
             assert_close(got[name], want, SAME, name)
 
 
+def assert_same_bits(got, want):
+    assert [name for name in want if not torch.equal(got[name], want[name])] == []
+
+
 def token_sizes(x, largest):
     return 2 ** torch.linspace(largest - 20, largest, len(x), device=x.device)[:, None]
 
@@ -72,7 +76,9 @@ STRESSES = {
 
 @pytest.mark.parametrize("stress", STRESSES)
 def test_error_is_within_the_limit(quickest, device, stress):
-    case = make_case(device, BF16, tokens=4096, hidden=256, ffn=128, experts=4)
+    # Of tokens that span 2^20 the largest fiftieth decides a norm, and the error of few numbers scatters.
+    tokens = 32768 if stress == "tokens-span-2^20" else 4096
+    case = make_case(device, BF16, tokens=tokens, hidden=256, ffn=128, experts=4)
     d_out = torch.randn_like(case["x"])
     STRESSES[stress](case, d_out)
     check(case, LIMIT, d_out)
@@ -117,7 +123,9 @@ def as_if_sent(**options):
 
 @pytest.mark.parametrize("caller", [routed, by_sorted_rows])
 def test_adapters_biases_and_idle_experts(backend, device, caller):
-    check_against_reference(full_case(device, tokens=40), caller(precision="fp8"), merged_loop)
+    # A GPU's short sums flip some roundings, and among few rows one flip can exceed `SAME`.
+    case = full_case(device, tokens=1000 if device.type == "cuda" else 40)
+    check_against_reference(case, caller(precision="fp8"), merged_loop)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +144,7 @@ def test_tokens_may_come_cast_already(quickest, device, options):
     d_out = torch.randn_like(case["x"])
     want = run_step(case, d_out, routed(precision="fp8", **options))
     got = run_step(case, d_out, as_if_sent(precision="fp8", **options))
-    assert all(torch.equal(got[name], want[name]) for name in want)
+    assert_same_bits(got, want)
 
 
 def test_a_token_has_the_same_bits_in_any_batch(backend, device):
@@ -205,7 +213,7 @@ def test_packed_weights(quickest, device):
     plain = {name: weight.dequantize(BF16) for name, weight in packed.items()}
     d_out = torch.randn_like(case["x"])
     got, want = run_step(case | packed, d_out, fp8), run_step(case | plain, d_out, fp8)
-    assert all(torch.equal(got[name], want[name]) for name in want)
+    assert_same_bits(got, want)
 
 
 def test_backward_keeps_no_more_than_in_16_bits(quickest, device):
@@ -226,7 +234,7 @@ def test_compiled_and_checkpointed_steps_have_the_same_bits(quickest, device, ca
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
     for wrapped in (compiled, lambda **case: checkpoint(function, use_reentrant=False, **case)):
         got = run_step(case, d_out, wrapped)
-        assert all(torch.equal(got[name], want[name]) for name in want)
+        assert_same_bits(got, want)
 
 
 def test_a_layer_has_the_option(quickest, device):

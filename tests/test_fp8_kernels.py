@@ -18,6 +18,10 @@ def assert_same_bits(got, want):
     assert torch.equal(got.scales.cpu(), want.scales) and torch.equal(got.data.cpu(), want.data)
 
 
+def moved(x, device):
+    return e4m3.Scaled(x.data.to(device), x.scales.to(device), x.width)
+
+
 def wide_range(*shape):
     return torch.randn(shape) * 2 ** (torch.rand(shape) * -20) * 2 ** (torch.rand(*shape[:-1], 1) * 40 - 20)
 
@@ -43,6 +47,21 @@ def test_a_scale_times_its_partner_is_a_power_of_two(kernels, device):
     assert_close(kernels.fp8.decode(got, torch.float32), x, 0.05)
 
 
+def test_a_product_has_its_scales_adapter_and_bias(kernels, device):
+    tokens, ends = torch.randint(20, (150,), dtype=torch.int32), torch.tensor([7, 7, 150])
+    a, b = (e4m3.encode(torch.randn(*rows, 144) * torch.rand(*rows, 1)) for rows in ((20,), (3, 40)))
+    bias, low_a, low_b = (torch.randn(shape).half() for shape in ((3, 40), (150, 8), (3, 8, 40)))
+    left, right = (e4m3.numbers(x.data, x.width).double() * x.scales for x in (a, b))
+    group = torch.bucketize(torch.arange(150), ends, right=True)
+    want = (right[group] @ left[tokens, :, None])[..., 0] + bias[group]
+    want += (low_a[:, None].double() @ low_b[group].double())[:, 0]
+
+    rest = (x.to(device) for x in (tokens, bias, low_a, low_b))
+    product = ScaledProduct(moved(a, device), moved(b, device), *rest)
+    got = kernels.fp8.slice_m(product, kernels.groups(ends.to(device), 150), torch.float16)
+    assert_close(got, want, 1e-3)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_weight_gradient_is_added_to_what_is_there(kernels, device, dtype):
     tokens, ends = torch.randint(20, (200,), dtype=torch.int32), torch.tensor([3, 3, 3, 190])
@@ -53,7 +72,7 @@ def test_a_weight_gradient_is_added_to_what_is_there(kernels, device, dtype):
     before, add = (torch.randn(4, 40, 24) * 1e5).to(dtype), torch.tensor([False, True, False, True])
     want = torch.stack([0.5 * x.T @ y for x, y in parts]) + before * add[:, None, None]
 
-    a, b = (e4m3.Scaled(x.data.to(device), x.scales.to(device), x.width) for x in (a, b))
+    a, b = moved(a, device), moved(b, device)
     to = Destination(before.to(device), add.to(device), 0.5)
     kernels.fp8.slice_k(a, b, kernels.groups(ends.to(device), 200), to, tokens.to(device))
     for got, wanted in zip(to.out, want, strict=True):
@@ -62,12 +81,17 @@ def test_a_weight_gradient_is_added_to_what_is_there(kernels, device, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("depth", [2048, 32768 + 128])
-def test_sums_of_one_sign_are_not_low(kernels, device, depth):
-    """The tensor cores' own sum would be 3% and 35% low."""
+@pytest.mark.parametrize(("outlier", "limit"), [(1, 2.5e-3), (31, 5e-3)])
+def test_sums_of_one_sign_are_not_low(kernels, device, depth, outlier, limit):
+    """The tensor cores' own sum would be 3% and 35% low. An outlier cuts more off the terms that follow."""
+    sizes = torch.where(torch.arange(depth, device=device) % 256 == 0, outlier, 1)
+
+    def draw():
+        return torch.randn(256, depth, device=device).abs() * sizes
 
     def assert_unbiased(got, want):
-        assert abs(got.double().sum() / want.sum() - 1) < 2.5e-3
-        assert_close(got, want, 2.5e-3)
+        assert abs(got.double().sum() / want.sum() - 1) < limit
+        assert_close(got, want, limit)
 
     def values(x):
         return kernels.fp8.decode(x, torch.float32).double()
@@ -75,12 +99,12 @@ def test_sums_of_one_sign_are_not_low(kernels, device, depth):
     def groups(rows):
         return kernels.groups(torch.tensor([rows], device=device), rows)
 
-    a, b = (kernels.fp8.encode(torch.randn(256, depth, device=device).abs()) for _ in range(2))
+    a, b = kernels.fp8.encode(draw()), kernels.fp8.encode(draw())
     product = ScaledProduct(a, e4m3.Scaled(b.data[None], b.scales[None], depth))
     assert_unbiased(kernels.fp8.slice_m(product, groups(256), torch.float32), values(a) @ values(b).T)
 
-    a = kernels.fp8.encode(torch.randn(depth, 256, device=device).abs())
-    b = kernels.fp8.encode(torch.randn(depth, 256, device=device).abs(), partner=a.scales)
+    a = kernels.fp8.encode(draw().T.contiguous())
+    b = kernels.fp8.encode(draw().T.contiguous(), partner=a.scales)
     out = torch.empty(1, 256, 256, device=device)
     kernels.fp8.slice_k(a, b, groups(depth), Destination(out))
     assert_unbiased(out[0], values(a).T @ values(b))
