@@ -68,10 +68,8 @@ def main() -> int:
     print(f"C compiler, which Triton needs on a GPU: {_compiler()}")
     failed = False
     for device, name in _devices().items():
-        backend, unsupported_reason = default_backend(device, torch.bfloat16)
-        print(
-            f"{device} ({name}): {backend} back end, {unsupported_reason or _MADE_FOR[backend]}", flush=True
-        )
+        backend, reason = default_backend(device, torch.bfloat16)
+        print(f"{device} ({name}): {backend} back end, {reason or _MADE_FOR[backend]}", flush=True)
         error = _error(device)
         failed |= not error < _TOLERANCE
         print(f"  self-check {'passed' if error < _TOLERANCE else 'FAILED'}: relative error {error:.1e}")

@@ -20,13 +20,13 @@ def fresh():
     backends.get_backend.cache_clear()
 
 
-def pretend(monkeypatch, capability, **obstacles):
+def pretend(monkeypatch, capability, **reasons):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(backends, "unsupported_reason", lambda name, device, dtype: obstacles.get(name))
+    monkeypatch.setattr(backends, "unsupported_reason", lambda name, device, dtype: reasons.get(name))
 
 
 @pytest.mark.parametrize(
-    ("capability", "obstacles", "wanted"),
+    ("capability", "reasons", "wanted"),
     [
         ((9, 0), {}, ("hopper", None)),
         ((8, 0), {}, ("triton", None)),
@@ -35,8 +35,8 @@ def pretend(monkeypatch, capability, **obstacles):
         ((7, 5), {"triton": "too old"}, ("reference", "too old")),
     ],
 )
-def test_a_gpu_gets_the_fastest_back_end_that_works(monkeypatch, capability, obstacles, wanted):
-    pretend(monkeypatch, capability, **obstacles)
+def test_a_gpu_gets_the_fastest_back_end_that_works(monkeypatch, capability, reasons, wanted):
+    pretend(monkeypatch, capability, **reasons)
     assert backends.default_backend(GPU, torch.bfloat16) == wanted
 
 

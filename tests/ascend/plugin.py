@@ -24,10 +24,8 @@ def under_npu_rules(kernel):
 
 def install():
     """Put the models and rules in force for the rest of this process."""
-    patch, unsupported_reason = pytest.MonkeyPatch(), ascend.unsupported_reason
-    patch.setattr(
-        ascend, "unsupported_reason", lambda device, dtype: unsupported_reason(torch.device("npu"), dtype)
-    )
+    patch, reason = pytest.MonkeyPatch(), ascend.unsupported_reason
+    patch.setattr(ascend, "unsupported_reason", lambda device, dtype: reason(torch.device("npu"), dtype))
     patch.setattr(torch_npu._C, "_tensor_construct_from_storage", models.tiled_tensor)
     # torch_npu makes checkpointing and the optimizers start the device, even for CPU tensors.
     DefaultDeviceType.set_device_type("cpu")
