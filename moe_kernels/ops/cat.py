@@ -1,6 +1,7 @@
 """Concatenation of strided views."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from moe_kernels.backends import get_backend, requested_backend
+from moe_kernels.backends import AUTOMATIC, get_backend, requested_backend
 from moe_kernels.ops.checks import check_tensors, refuse_tangents, wrap_dim
-from moe_kernels.ops.library import light_op
+from moe_kernels.ops.library import light_op, observed
+
+_MANY, _SMALL = 16, 2**22  # inputs, and bytes in one
 
 
 def strided_cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
@@ -26,6 +29,9 @@ def strided_cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None =
     Returns:
         A contiguous tensor, or `out`. The inputs' gradients are views of its gradient.
     """
+    if out is None and _many_small(tensors, dim):
+        with suppress(RuntimeError, TypeError, IndexError):  # the checks below name the input at fault
+            return torch.cat(tuple(tensors), dim).contiguous()
     parts, dim, shape, dtype = _check_inputs(tensors, dim)
     if forward_ad._current_level >= 0:
         refuse_tangents(**{f"tensors[{i}]": part for i, part in enumerate(parts)})
@@ -44,6 +50,16 @@ def strided_cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None =
         out.resize_(shape)
     cat_into_op(parts, dim, out, requested_backend())
     return out
+
+
+def _many_small(tensors: Sequence[Tensor], dim: int) -> bool:
+    """Judged by the first input, our host time for each would exceed the time that its copy takes."""
+    if type(tensors) not in (list, tuple) or len(tensors) < _MANY or type(dim) is not int:
+        return False
+    first = tensors[0]
+    if type(first) is not Tensor or not first.is_cuda or observed(first) or forward_ad._current_level >= 0:
+        return False
+    return requested_backend() == AUTOMATIC and first.nbytes < _SMALL and first.stride()[-1:] == (1,)
 
 
 def _is_skipped(part: object) -> bool:
