@@ -125,6 +125,9 @@ CASES = {
     "fp8": lambda kernels: swiglu(kernels, fp8=True),
     "fp8-options": lambda kernels: swiglu(kernels, fp8=True, rank=8, bias=True),
     "fp8-master-weights": lambda kernels: swiglu(kernels, fp8=True, master=torch.float32, add=True),
+    "wide-autocast": lambda kernels: step(
+        kernels, torch.bfloat16, 4096, 8192, resolve_activation("swiglu"), master=torch.float32
+    ),
     "gpt-oss": lambda kernels: step(
         *(kernels, torch.float16, 2880, 2880),
         resolve_activation(ClampedSwiGLU(limit=7.0, alpha=1.702, up_offset=1.0), interleaved=True),

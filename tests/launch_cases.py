@@ -13,9 +13,11 @@ import triton.language as tl
 from moe_kernels import backends, expert_ffn, use_backend
 from moe_kernels.backends import hopper
 from moe_kernels.backends.hopper import fallback, matmuls
+from moe_kernels.backends.multiprocessors import spare_multiprocessors
 from moe_kernels.backends.protocol import Product
 from moe_kernels.backends.triton import launch
 from moe_kernels.backends.triton.gemm.scheduler import make_table
+from moe_kernels.backends.triton.repeats import repeated
 from moe_kernels.backends.triton.views import Matrix, view
 from tests import stub_cuda
 
@@ -70,9 +72,54 @@ def test_the_short_path_hands_the_driver_the_same_bytes(stub, ordinary, make):
         run(), run(), first()
         assert ordinary.call_count == 1
         launch._loaded.clear()
-        run()
+        with spare_multiprocessors(1):  # under which the launch is new, and so not repeated
+            run()
     assert ordinary.call_count == 2
     assert launches[0] == launches[1] == launches[3] != launches[2]
+
+
+@pytest.mark.skipif(not launch._SHORT_PATH, reason="this Triton always takes the ordinary path")
+def test_a_repeated_launch_hands_the_driver_the_same_bytes_and_runs_no_python_of_ours(stub, monkeypatch):
+    run = matmul()
+    run()
+    (loaded,) = launch._loaded.values()
+    monkeypatch.setattr(matmuls, "launch", prepared := mock.Mock(wraps=launch.launch))
+    with stub_cuda.recording(stub, loaded.compiled.asm["ptx"]) as launches:
+        run(), run(), run(), run()
+        assert prepared.call_count == 2
+        with spare_multiprocessors(130):
+            run()
+    assert launches[:4] == [launches[0]] * 4
+    assert (launches[0][0], launches[4][0]) == (8, 2)  # programs
+
+
+def test_a_launch_that_reads_a_temporary_is_prepared_every_time():
+    @repeated
+    def fill_a_copy(x):
+        copies.append(x.clone())
+        return launch.launch(fill, CPU, 1, (view(copies[-1]), None, 5), (3,))
+
+    copies, x = [], torch.empty(20, 16)
+    for _ in range(5):
+        fill_a_copy(x)
+    assert len(copies) == 5
+
+
+@pytest.mark.skipif(not launch._SHORT_PATH, reason="this Triton always takes the ordinary path")
+def test_compiling_ahead_launches_nothing_and_leaves_nothing_to_compile(stub, monkeypatch):
+    def work():
+        known()
+        for value in (11, 12):
+            launch.launch(fill, CPU, 1, (view(out), None, 5), (value,))
+
+    known, out = filling(), torch.empty(20, 16)
+    known()
+    with stub_cuda.recording(stub, "") as launches:
+        launch.compile_ahead(work)
+        assert launches == []
+        monkeypatch.setattr(triton.JITFunction, "_do_compile", lambda *_: pytest.fail("it compiles"))
+        work()
+    assert len(launches) == 3
 
 
 def test_whatever_triton_specialises_on_takes_the_ordinary_path(ordinary):

@@ -16,7 +16,7 @@ from tests.compile_kernels import SHARED_MEMORY
 RARE = {
     80: ["odd", "float32", "ordering"],
     89: ["fp8-options"],
-    90: ["odd", "float32"],
+    90: ["odd", "float32", "wide-autocast"],
     100: ["float32", "fp8"],
     120: ["odd", "gpt-oss", "adapters"],
 }

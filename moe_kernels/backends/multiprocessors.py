@@ -10,7 +10,7 @@ _spare = 0
 def spare_multiprocessors(count: int) -> Iterator[None]:
     """Leave `count` multiprocessors free of the matmuls launched in the block, for a collective's kernels.
 
-    Only `hopper`'s matmuls hold a multiprocessor from start to end, and they keep at least one. The setting
+    Only persistent matmuls hold a multiprocessor from start to end, and they keep at least one. The setting
     holds for the whole process, so the block must include the backward pass. It changes no bit of a result.
     """
     global _spare

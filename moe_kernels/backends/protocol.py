@@ -3,7 +3,7 @@
 A slot is one of a token's K choices of expert, numbered t * K + k. Rows are the slots in expert order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -133,6 +133,9 @@ class Backend(Protocol):
     @property
     def routing(self) -> FusedRouting | None:
         """Without them, the router runs as separate ops round `top_k`."""
+
+    def compile_ahead(self, work: Callable[[], object]) -> None:
+        """Compile, side by side, the kernels that `work` would launch. None runs, so its results are void."""
 
     def sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
         """Sort each row of `keys [R, N]` stably: the values, and their int64 indices."""

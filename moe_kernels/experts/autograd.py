@@ -13,6 +13,7 @@ from torch import Tensor
 from moe_kernels.backends.activation import Activation
 from moe_kernels.experts import sliced
 from moe_kernels.experts.fp8 import fake_cast, find_owners
+from moe_kernels.experts.rehearsal import rehearse
 from moe_kernels.experts.step import Options, Sinks, Step, Tensors, new_gradient
 from moe_kernels.ops.checks import refuse_tangents
 from moe_kernels.ops.library import observed
@@ -43,6 +44,7 @@ def kept_names(names: Collection[str], options: Options) -> list[str]:
 
 def _forward(step: Step) -> list[Tensor]:
     """The result, then what is kept."""
+    rehearse(step)
     if step.options.low_memory:
         return [sliced.forward(step)]
     out, kept = step.forward()
@@ -119,8 +121,12 @@ class _Untraced(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple:  # type: ignore[override]
+        step = None
+
         def stage(name: str, grad: Tensor, tensors: Tensors, wanted: list[str]) -> Tensors:
-            step = Step(tensors, ctx.options, wanted, ctx.sinks, ctx.groups, ctx.owners)
+            nonlocal step  # both stages get the same `tensors`
+            step = step or Step(tensors, ctx.options, (), ctx.sinks, ctx.groups, ctx.owners)
+            step.wanted, step.grads = wanted, {}
             return _backward_stage(name, grad, step)
 
         if observed(d_out):  # such as a collective's result, which has no memory of its own

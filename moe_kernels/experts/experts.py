@@ -75,7 +75,7 @@ class Experts(NamedTuple):
     ) -> Tensor:
         """`expert_ffn`. Given the `cast` from `cast_tokens`, it reads nothing of `x` but shape and dtype."""
         dtype = self.check(x, expert_ids, topk_weights)
-        x = x.to(dtype)
+        x = x.to(dtype=dtype)
         if max_rows is not None:
             check_count("max_rows", max_rows, least=0)
         count, backend, ids = self.up.weight.shape[0], requested_backend(), as_matrix(expert_ids)
@@ -94,7 +94,8 @@ class Experts(NamedTuple):
             plan = shorten(plan, max_rows)
         if x.dim() != 2 and not x.is_contiguous():  # copied once, if need be, and not in each pass
             x = as_matrix(x).view(x.shape)
-        return self._run({"x": x, "topk_weights": as_matrix(topk_weights), **plan._asdict(), **given})
+        given.update(zip(Plan._fields, plan, strict=True))
+        return self._run({"x": x, "topk_weights": as_matrix(topk_weights), **given})
 
     def sorted(
         self, rows: Tensor, group_ends: Tensor, row_weights: Tensor | None = None, max_rows: int | None = None
@@ -184,7 +185,7 @@ def _spread(name: str, projection: Projection, dtype: torch.dtype, fp8: bool) ->
     if bias is not None:
         tensors[f"{name}.bias"] = bias.to(dtype)
     if adapter is not None:
-        a, b = adapter.a.to(dtype), adapter.b.to(dtype)
+        a, b = adapter.a.to(dtype=dtype), adapter.b.to(dtype=dtype)
         if missing := -a.shape[1] % _RANK_MULTIPLE:
             a, b = F.pad(a, (0, 0, 0, missing)), F.pad(b, (0, missing))
         tensors |= {f"{name}.a": a, f"{name}.b": b}

@@ -38,6 +38,7 @@ from moe_kernels.quant.encoded import Encoded
 
 Tensors = dict[str, Tensor]
 Sinks = dict[str, GradientSink]  # by the name of the weight whose gradient they take
+_LINEAR_NAMES = {n: [f"{n}.{part}" for part in ("weight", "part0", "bias", "a", "b")] for n in ("up", "down")}
 
 
 class Options(NamedTuple):
@@ -78,21 +79,22 @@ class Linear(NamedTuple):
     @classmethod
     def read(cls, name: str, tensors: Tensors, format: str, factor: float) -> "Linear | None":
         """The projection of that name, if the step has it."""
-        if (plain := tensors.get(f"{name}.weight")) is None:
+        plain, weight, bias, a, b = map(tensors.get, _LINEAR_NAMES[name])
+        if plain is None:
             return None
-        weight: Operand = tensors.get(f"{name}.part0", plain)
         if format:
             parts = tuple(part for key, part in tensors.items() if key.startswith(f"{name}.part"))
-            weight = Encoded(format, parts, tuple(plain.shape), tensors["x"].dtype)
-        bias, a, b = tensors.get(f"{name}.bias"), tensors.get(f"{name}.a"), tensors.get(f"{name}.b")
-        return cls(name, weight, bias, a, b, factor)
+            return cls(
+                name, Encoded(format, parts, tuple(plain.shape), tensors["x"].dtype), bias, a, b, factor
+            )
+        return cls(name, plain if weight is None else weight, bias, a, b, factor)
 
 
 def new_gradient(like: Tensor) -> Tensor:
     """An unwritten gradient. A transposed weight's is transposed too, or autograd would copy it."""
     if like.dim() == 3 and like.stride(2) != 1 and like.stride(1) == 1:
-        return like.new_empty(like.mT.shape).mT
-    return like.new_empty(like.shape)
+        return like.new_empty(*like.mT.shape).mT
+    return like.new_empty(*like.shape)  # torch parses a `Size` three times as slowly
 
 
 class Step:
@@ -231,9 +233,9 @@ class Step:
         """Take the gradient of `row_weights` back to the slots. One without an expert gets 0."""
         if "topk_weights" in self.wanted:
             if self.tokens is not None:
-                by_row = self.kernels.combine(by_row[:, None], self.tensors["inverse"].view(-1, 1), None)
+                by_row = self.kernels.combine(by_row.unsqueeze(1), self.tensors["inverse"].view(-1, 1), None)
             weights = self.tensors["topk_weights"]
-            self.grads["topk_weights"] = by_row.view(weights.shape).to(weights.dtype)
+            self.grads["topk_weights"] = by_row.view_as(weights).to(dtype=weights.dtype)
 
     def _activate(self, kept: Tensors) -> Rows:
         """Up and the activation."""

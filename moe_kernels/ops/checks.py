@@ -12,6 +12,8 @@ from torch.autograd import forward_ad
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
 MAX_ROWS = 2**30  # row numbers are int32, and the hopper back end clips rows at an offset of 2^30
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
+_matched: set[tuple] = set()  # what `check_shapes` has passed: matching takes as long as several launches
 
 
 def check_tensors(**arguments: object) -> None:
@@ -46,6 +48,24 @@ def check_shapes(**arguments: tuple[Tensor | None, str]) -> None:
     A letter stands for the same size wherever it appears. "..." stands for any leading sizes, again the
     same everywhere. A pattern that ends in "?" also takes None.
     """
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+        return _match_shapes(arguments)
+    seen: list = []
+    for x, pattern in arguments.values():
+        if x is None:
+            seen.append(pattern)
+        elif type(x) in _PLAIN_TYPES and not x._has_symbolic_sizes_strides:
+            seen += pattern, x.shape, x.device
+        else:
+            return _match_shapes(arguments)
+    if (key := tuple(seen)) not in _matched:
+        _match_shapes(arguments)
+        if len(_matched) >= 1024:
+            _matched.clear()
+        _matched.add(key)
+
+
+def _match_shapes(arguments: dict[str, tuple[Tensor | None, str]]) -> None:
     given = {name: pair for name, pair in arguments.items() if pair[0] is not None or pair[1][-1] != "?"}
     check_tensors(**{name: pair[0] for name, pair in given.items()})
     known: dict[str, tuple[object, str]] = {}

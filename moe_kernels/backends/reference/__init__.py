@@ -3,7 +3,7 @@
 Its matmuls loop over the groups in Python, so on an accelerator they wait for `group_ends`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -33,6 +33,9 @@ class ReferenceBackend:
 
     fp8 = ReferenceFp8()
     routing = None
+
+    def compile_ahead(self, work: Callable[[], object]) -> None:
+        """It has nothing to compile."""
 
     def sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
         return torch.sort(keys.contiguous(), dim=1, descending=descending, stable=True)

@@ -14,7 +14,7 @@ from moe_kernels.backends.triton.fp8 import TritonFp8
 from moe_kernels.backends.triton.fp8 import matmuls as fp8_matmuls
 from moe_kernels.backends.triton.gemm import matmuls as portable_matmuls
 from moe_kernels.backends.triton.gemm.scheduler import make_table
-from moe_kernels.backends.triton.launch import INTERPRETED, card
+from moe_kernels.backends.triton.launch import INTERPRETED, card, compile_ahead
 from moe_kernels.backends.triton.quant.matmuls import PackedMatmuls
 from moe_kernels.backends.triton.routing import TritonRouting
 from moe_kernels.backends.triton.routing.top_k import top_k
@@ -49,6 +49,7 @@ class TritonBackend:
     fp8 = TritonFp8(fp8_matmuls)
 
     routing = TritonRouting()
+    compile_ahead = staticmethod(compile_ahead)
     sort = staticmethod(sort_rows)
     cat = staticmethod(cat.cat)
     top_k = staticmethod(top_k)
@@ -65,7 +66,7 @@ class TritonBackend:
         return Groups(make_table(group_ends, rows, zero_rest), zero_rest)
 
     def slice_m(self, product: Product, groups: Groups, out_dtype: torch.dtype | None = None) -> Tensor:
-        out = product.a.new_empty((product.rows, product.b.shape[2]), dtype=out_dtype)
+        out = product.a.new_empty(product.rows, product.b.shape[2], dtype=out_dtype)
         self._matmuls(product, groups).slice_m(_with_contiguous_bias(product), groups.table, out)
         return out
 
@@ -81,7 +82,7 @@ class TritonBackend:
     def d_act(
         self, product: Product, groups: Groups, activation: Activation, pre: Tensor, row_weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        d_pre, weighted_act = pre.new_empty(pre.shape), pre.new_empty(product.rows, product.b.shape[2])
+        d_pre, weighted_act = pre.new_empty(*pre.shape), pre.new_empty(product.rows, product.b.shape[2])
         tensors = weighted_act, d_pre, pre.contiguous(), row_weights.contiguous()
         partial_sums = self._matmuls(product, groups).d_act(product, groups.table, activation, *tensors)
         return d_pre, weighted_act, partial_sums[:, 0] if partial_sums.shape[1] == 1 else partial_sums.sum(1)

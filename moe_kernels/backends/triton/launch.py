@@ -7,7 +7,10 @@ ordinary path.
 
 import copy
 import inspect
-from functools import cache
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -65,12 +68,45 @@ def power_of_two(n: int) -> int:
 
 
 class Descriptor:
-    """A Gluon tensor descriptor that is encoded for TMA once, however often it is launched."""
+    """A tensor descriptor that is encoded for TMA once, however often it is launched."""
 
     def __init__(self, described: Any) -> None:
         self.described = described
-        self.type = f"{described.base.dtype}{described.block_shape}{described.layout.swizzle_byte_width}"
+        swizzle = hasattr(described, "layout") and described.layout.swizzle_byte_width  # only Gluon's has one
+        self.type = f"{described.base.dtype}{described.block_shape}{swizzle}"
         self.encoded: list | None = None
+
+
+class Launch(NamedTuple):
+    """A launch that took the short path."""
+
+    loaded: "_LoadedKernel"
+    programs: int
+    card: int
+    descriptors: tuple[Descriptor | None, ...]
+    arguments: tuple
+
+    def described_addresses(self) -> set[int]:
+        """Where the descriptors' tensors start."""
+        return {descriptor.described.base.data_ptr() for descriptor in self.descriptors if descriptor}
+
+    def repeater(self) -> Callable[[], bool]:
+        """Launches the same again, on the current stream, or returns False. It keeps no tensor alive."""
+        c_launcher, programs, index = self.loaded.c_launcher, self.programs, self.card
+        words = self.loaded.words(self.descriptors, _as_addresses(self.arguments))
+
+        def repeat() -> bool:
+            if on_card := torch._C._cuda_getDevice() == index:
+                c_launcher(programs, 1, 1, torch._C._cuda_getCurrentRawStream(index), *words)
+            return on_card
+
+        return repeat
+
+
+def _as_addresses(x: Any) -> Any:
+    if isinstance(x, tuple):
+        return tuple(map(_as_addresses, x))
+    return x.data_ptr() if isinstance(x, torch.Tensor) else x
 
 
 def launch(
@@ -82,7 +118,7 @@ def launch(
     *,
     descriptors: tuple[Descriptor | None, ...] = (),
     **options: Any,
-) -> None:
+) -> Launch | None:
     """Run that many programs of `kernel(*descriptors, *arguments, *constants)`.
 
     Args:
@@ -90,7 +126,7 @@ def launch(
         options: Triton's, such as `num_warps`.
     """
     if programs <= 0:
-        return
+        return None
     try:
         if _SHORT_PATH:
             index = device.index
@@ -98,10 +134,18 @@ def launch(
             key: tuple = id(kernel), index, types, constants, *options.items()
             if descriptors:
                 key += tuple([descriptor and descriptor.type for descriptor in descriptors])
+            if (jobs := rehearsal.get()) is not None:
+                if key not in _loaded:
+                    jobs[key] = partial(
+                        _compile, kernel, device, _all(descriptors, arguments, constants), options
+                    )
+                return None
             if (loaded := _loaded.get(key)) and torch._C._cuda_getDevice() == index:
-                return loaded.run(programs, index, descriptors, arguments + constants)
-        described = [descriptor and descriptor.described for descriptor in descriptors]
-        compiled = _launch_slowly(kernel, device, programs, (*described, *arguments, *constants), options)
+                arguments += constants
+                stream = torch._C._cuda_getCurrentRawStream(index)
+                loaded.c_launcher(programs, 1, 1, stream, *loaded.words(descriptors, arguments))
+                return Launch(loaded, programs, index, descriptors, arguments)
+        compiled = _launch_slowly(kernel, device, programs, _all(descriptors, arguments, constants), options)
     except Exception as error:
         if isinstance(error, _REFUSALS) or any(text in str(error) for text in _REFUSAL_TEXTS):
             cause: BaseException = error
@@ -111,6 +155,34 @@ def launch(
         raise
     if _SHORT_PATH and not (compiled.run.global_scratch_size or compiled.run.profile_scratch_size):
         _loaded[key] = _LoadedKernel(compiled)
+    return None
+
+
+def compile_ahead(work: Callable[[], object]) -> None:
+    """See `Backend.compile_ahead`. A kernel that fails to compile raises at its real launch."""
+    if not _SHORT_PATH or rehearsal.get() is not None:
+        return
+    jobs: dict[tuple, Callable[[], None]] = {}
+    before = rehearsal.set(jobs)
+    try:
+        work()
+    finally:
+        rehearsal.reset(before)
+    if len(jobs) > 1:
+        triton.runtime.driver.active.get_current_target()  # builds Triton's own C module, once
+        with ThreadPoolExecutor() as pool:  # the compiler's passes, ptxas and gcc all run without the GIL
+            for job in jobs.values():
+                pool.submit(job)
+
+
+def _compile(kernel: Any, device: torch.device, arguments: tuple, options: dict) -> None:
+    with torch.cuda.device(device):
+        compiled = kernel.warmup(*arguments, grid=(1,), **options)
+        triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)  # 3.6 builds one for each
+
+
+def _all(descriptors: tuple, arguments: tuple, constants: tuple) -> tuple:
+    return *(descriptor and descriptor.described for descriptor in descriptors), *arguments, *constants
 
 
 def _launch_slowly(kernel: Any, device: torch.device, programs: int, arguments: tuple, options: dict) -> Any:
@@ -136,13 +208,11 @@ class _LoadedKernel:
         self.takes_sequence = passed[-1] == ()  # from Triton 3.7 on, the kernel's arguments go in one
         self.fixed = tuple(passed[:-1] if self.takes_sequence else passed)
 
-    def run(self, programs: int, index: int, descriptors: tuple, arguments: tuple) -> None:
+    def words(self, descriptors: tuple, arguments: tuple) -> tuple:
+        """What the C launcher takes after the grid and the stream."""
         if descriptors:
             arguments = (*self._encode(descriptors), *arguments)
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        self.c_launcher(
-            programs, 1, 1, stream, *self.fixed, *((arguments,) if self.takes_sequence else arguments)
-        )
+        return (*self.fixed, arguments) if self.takes_sequence else self.fixed + arguments
 
     def _encode(self, descriptors: tuple) -> list:
         words: list = []
@@ -160,3 +230,4 @@ class _LoadedKernel:
 
 
 _loaded: dict[tuple, _LoadedKernel] = {}
+rehearsal: ContextVar[dict | None] = ContextVar("rehearsal", default=None)  # the compilations found so far

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch, power_of_two
+from moe_kernels.backends.triton.launch import INTERPRETED, Launch, cdiv, launch, power_of_two
+from moe_kernels.backends.triton.repeats import repeated
 from moe_kernels.backends.triton.views import Matrix, addresses, load_tile, store_tile, view
 
 
@@ -24,13 +25,16 @@ def _find_tile(width: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -
 
 def gather(x: Tensor, index: Tensor, factors: Tensor | None = None) -> Tensor:
     """See `Backend.gather`."""
-    (sources, width), count = x.shape, index.shape[0]
-    out = x.new_empty(count, width)
-    programs, tile = _tiling(count, width)
-    factors = None if factors is None else factors.contiguous()
-    arguments = view(x), index.contiguous(), factors, view(out), sources, count, width
-    launch(_gather_kernel, x.device, programs, arguments, tile, num_warps=2)
+    out = x.new_empty(index.shape[0], x.shape[1])
+    _gather(x, index.contiguous(), None if factors is None else factors.contiguous(), out)
     return out
+
+
+@repeated
+def _gather(x: Tensor, index: Tensor, factors: Tensor | None, out: Tensor) -> Launch | None:
+    programs, tile = _tiling(*out.shape)
+    arguments = view(x), index, factors, view(out), x.shape[0], *out.shape
+    return launch(_gather_kernel, x.device, programs, arguments, tile, num_warps=2)
 
 
 @triton.jit(do_not_specialize=["sources", "count"], do_not_specialize_on_alignment=["index"])
@@ -60,13 +64,20 @@ def combine(
     rows: Tensor, inverse: Tensor, topk_weights: Tensor | None, add_to: Tensor | None = None
 ) -> Tensor:
     """See `Backend.combine`."""
-    (sources, width), (tokens, top_k) = rows.shape, inverse.shape
-    out = rows.new_empty(tokens, width) if add_to is None else add_to
-    programs, tile = _tiling(tokens, width)
+    out = rows.new_empty(inverse.shape[0], rows.shape[1]) if add_to is None else add_to
     topk_weights = None if topk_weights is None else topk_weights.contiguous()
-    arguments = view(rows), inverse.contiguous(), topk_weights, view(out), sources, tokens, width
-    launch(_combine_kernel, rows.device, programs, arguments, (top_k, add_to is not None, *tile), num_warps=2)
+    _combine(rows, inverse.contiguous(), topk_weights, out, add_to is not None)
     return out
+
+
+@repeated
+def _combine(
+    rows: Tensor, inverse: Tensor, topk_weights: Tensor | None, out: Tensor, add: bool
+) -> Launch | None:
+    (sources, width), (tokens, top_k) = rows.shape, inverse.shape
+    programs, tile = _tiling(tokens, width)
+    arguments = view(rows), inverse, topk_weights, view(out), sources, tokens, width
+    return launch(_combine_kernel, rows.device, programs, arguments, (top_k, add, *tile), num_warps=2)
 
 
 @triton.jit(do_not_specialize=["sources", "count"], do_not_specialize_on_alignment=["inverse"])

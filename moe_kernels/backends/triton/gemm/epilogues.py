@@ -7,6 +7,7 @@ import triton.language as tl
 
 from moe_kernels.backends.triton.gemm.activations import activate, activate_backward
 from moe_kernels.backends.triton.gemm.columns import blocks, deinterleave, halves, interleave
+from moe_kernels.backends.triton.gemm.tma import store_rows
 from moe_kernels.backends.triton.numerics import narrow
 
 
@@ -17,10 +18,12 @@ class Tile(NamedTuple):
     live: tl.tensor  # which of the rows are its group's
     n: tl.tensor  # which of the column tiles it is
     N: tl.tensor  # the product's width
+    first_row: tl.tensor = None  # with `end`, the live rows as TMA takes them
+    end: tl.tensor = None
 
 
 class EpilogueTensors(NamedTuple):
-    """The contiguous tensors that an epilogue writes and reads."""
+    """The contiguous tensors that an epilogue writes and reads; descriptors, if the tile has an `end`."""
 
     out: tl.tensor  # the product, the activation, or the weighted activation
     pre: tl.tensor = None
@@ -42,8 +45,14 @@ def _block(
 def _store(
     matrix: tl.tensor, tile: Tile, first: tl.tensor, width: tl.tensor, pitch: tl.tensor, value: tl.tensor
 ) -> None:
-    pointers, mask = _block(matrix, tile, first, width, pitch, value.shape[1])
-    tl.store(pointers, narrow(value, matrix.dtype.element_ty), mask)
+    if tile.end is None:
+        pointers, mask = _block(matrix, tile, first, width, pitch, value.shape[1])
+        tl.store(pointers, narrow(value, matrix.dtype.element_ty), mask)
+    else:
+        BOX_N: tl.constexpr = matrix.block_shape[3]
+        boxes = blocks(narrow(value, matrix.dtype), value.shape[1] // BOX_N)
+        for i in tl.static_range(len(boxes)):
+            store_rows(matrix, tile.first_row, tile.end, first + i * BOX_N, boxes[i])
 
 
 @triton.jit
@@ -71,7 +80,7 @@ def _store_pre(
         _store(pre, tile, 2 * first, 2 * width, 2 * width, interleave(gate, linear))
     elif ACT.gated:
         _store(pre, tile, first, width, 2 * width, gate)
-        _store(pre + width, tile, first, width, 2 * width, linear)
+        _store(pre, tile, width + first, 2 * width, 2 * width, linear)
     else:
         _store(pre, tile, first, width, width, gate)
 
@@ -92,8 +101,9 @@ def up(acc: tl.tensor, tile: Tile, tensors: EpilogueTensors, ACT: tl.constexpr) 
     first, width = tile.n * gate.shape[1], tile.N // 2 if ACT.gated else tile.N
     if tensors.pre is not None:
         _store_pre(tensors.pre, tile, first, width, (gate, linear), ACT)
-    dtype: tl.constexpr = tensors.out.dtype.element_ty  # rounded first, as backward will see them
-    _store(tensors.out, tile, first, width, width, activate(narrow(gate, dtype), narrow(linear, dtype), ACT))
+    dtype: tl.constexpr = tensors.out.dtype.element_ty if tile.end is None else tensors.out.dtype
+    gate, linear = narrow(gate, dtype), narrow(linear, dtype)  # rounded first, as backward will see them
+    _store(tensors.out, tile, first, width, width, activate(gate, linear, ACT))
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from moe_kernels.backends.protocol import Product
 from moe_kernels.backends.triton.gemm.epilogues import EpilogueTensors, Tile
 from moe_kernels.backends.triton.gemm.scheduler import BLOCK_M, most_row_tiles, slice_m_tile
 from moe_kernels.backends.triton.gemm.tiles import Tiles, choose_tiles, hinted, is_regular, operand
-from moe_kernels.backends.triton.launch import cdiv, launch
+from moe_kernels.backends.triton.launch import Launch, cdiv, launch
 from moe_kernels.backends.triton.numerics import multiply_add
 from moe_kernels.backends.triton.views import Matrix, Stack, addresses, load_tile, of_group
 
@@ -46,7 +46,7 @@ def launch_slice_m(
     *,
     activation: Activation | None = None,
     paired: bool = False,
-) -> None:
+) -> Launch | None:
     """Multiply, and hand each tile to `epilogue`, one of `epilogues`, with `tensors`.
 
     Args:
@@ -55,10 +55,10 @@ def launch_slice_m(
     a, b, (terms, rank) = product.a, product.b, terms_of(product)
     assert isinstance(b, Tensor)
     if product.rows == 0:
-        return
+        return None
     (groups, K, N), tiles = b.shape, slice_m_tiles(product, tensors.out)
     sizes = groups, hinted(K), hinted(N // 2 if paired else N)
-    launch(
+    made = launch(
         _slice_m_kernel,
         a.device,
         most_row_tiles(table) * cdiv(N, tiles.block_n),
@@ -67,6 +67,7 @@ def launch_slice_m(
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
+    return None if a.element_size() == 4 else made  # TF32 may be switched at any time
 
 
 @triton.jit(do_not_specialize=["groups"], do_not_specialize_on_alignment=["tokens"])
@@ -142,16 +143,37 @@ def add_terms(
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     """Add the low-rank term, and then the bias."""
+    acc = add_low_rank(acc, terms.low_a, terms.low_b, group, tile, columns, inside, RANK, PRECISION)
+    return add_bias(acc, terms.bias, group, tile.N, columns, inside)
+
+
+@triton.jit
+def add_low_rank(
+    acc: tl.tensor,
+    low_a: Matrix,
+    low_b: Stack,
+    group: tl.tensor,
+    tile: Tile,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    RANK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """Add the tile of `low_a @ low_b[group]`."""
     if RANK > 0:
         for first in tl.range(0, RANK, 16, num_stages=1):
             ranks = first + tl.arange(0, 16)
-            x = load_tile(terms.low_a, tile.rows, ranks, tile.live[:, None] & (ranks < RANK)[None, :])
-            y = load_tile(
-                of_group(terms.low_b, group), ranks, columns, (ranks < RANK)[:, None] & inside[None, :]
-            )
+            x = load_tile(low_a, tile.rows, ranks, tile.live[:, None] & (ranks < RANK)[None, :])
+            y = load_tile(of_group(low_b, group), ranks, columns, (ranks < RANK)[:, None] & inside[None, :])
             acc = multiply_add(x, y, acc, PRECISION)
-    if terms.bias is not None:
-        acc += tl.load(terms.bias + group.to(tl.int64) * tile.N + columns, inside, 0.0).to(tl.float32)[
-            None, :
-        ]
+    return acc
+
+
+@triton.jit
+def add_bias(
+    acc: tl.tensor, bias: tl.tensor, group: tl.tensor, N: tl.tensor, columns: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """Add the group's row of `bias`, if there is one."""
+    if bias is not None:
+        acc += tl.load(bias + group.to(tl.int64) * N + columns, inside, 0.0).to(tl.float32)[None, :]
     return acc

@@ -24,7 +24,7 @@ class Tiles(NamedTuple):
     warps: int = 8
 
 
-def choose_tiles(a: Tensor, N: int, regular: bool) -> Tiles:
+def choose_tiles(a: Tensor, N: int, regular: bool, slice_k: bool = False) -> Tiles:
     """Tiles for a result `N` wide.
 
     Args:
@@ -34,7 +34,10 @@ def choose_tiles(a: Tensor, N: int, regular: bool) -> Tiles:
     limits, single = card(a.device), a.dtype == torch.float32
     if N <= NARROW and regular and not single:  # several programs to a multiprocessor keep the memory busy
         return Tiles(max(power_of_two(N), 16), 64, "ieee", stages=3, warps=4)
-    # Warp-group instructions keep a 128 x 256 accumulator in registers with room to spare; older ones do not.
+    if limits.capability < 90 and regular and not single:  # each warp takes 64 x 64, to load least per MMA
+        block_n = 256 if slice_k and N > 128 else 128
+        return Tiles(block_n, 32, "ieee", stages=4, warps=block_n // 32)
+    # Warp-group instructions keep a 128 x 256 accumulator in registers with room to spare; others do not.
     widest, block_k = (256, 64) if limits.capability // 10 == 9 else (128, 64)
     if single or not regular:
         widest, block_k = 64, 16 if single else 32

@@ -190,7 +190,7 @@ def route(logits: Tensor, selection_bias: Tensor, real: Tensor | None, config: R
         min(config.group_top_k, group_size),
         power_of_two(group_size),
     )
-    constants = experts, k, config.sigmoid, config.normalize, *groups, height, width, power_of_two(k)
+    constants: tuple = experts, k, config.sigmoid, config.normalize, *groups, height, width, power_of_two(k)
     launch(
         _route_kernel, device, sequences * parts, (*tensors, length, parts, tokens, config.scale), constants
     )

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_kernels.backends.protocol import Plan
-from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch
+from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, compile_ahead, launch
 from moe_kernels.backends.triton.sort.bitonic import WARPS
 from moe_kernels.backends.triton.sort.radix import MAX_BITS, MIN_BITS, count_tile, place_tile, scan_table
 
@@ -76,8 +76,14 @@ def plan_place_kernel(
     tl.store(group_ends + bins, ends, (bins < experts) & (tile == 0))
 
 
+_compiled: set[int] = set()  # numbers of experts
+
+
 def plan(expert_ids: Tensor, num_experts: int) -> Plan:
     """`Backend.plan` for up to `MAX_EXPERTS` experts."""
+    if num_experts not in _compiled:
+        _compiled.add(num_experts)
+        compile_ahead(lambda: plan(expert_ids, num_experts))
     slots, device = expert_ids.numel(), expert_ids.device
     tiles, bins = cdiv(slots, 1 << _LOG_TILE), 1 << max(MIN_BITS, num_experts.bit_length())
     order = expert_ids.new_empty(slots, dtype=torch.int32)
