@@ -44,7 +44,7 @@ def main(argv: Sequence[str]) -> None:
     add("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     add("--formats", choices=[UNPACKED, *FORMATS], nargs="+", default=[UNPACKED, *FORMATS])
     add("--text", type=Path, help="its first half is trained on; by default Python's language reference")
-    add("--length", type=int, default=256, help="tokens in a sequence")
+    add("--length", type=int, default=128, help="tokens in a sequence")
     add("--held-out", type=int, default=8, help="sequences from the second half")
     add("--steps", type=int, default=4, help="of AdamW, on one sequence each")
     add("--rank", type=int, default=8)

@@ -15,7 +15,7 @@ from benchmarks.report import environment
 from benchmarks.timing import best_device, elapsed
 from benchmarks.transformers_step import SIZES
 from moe_kernels import pack
-from moe_kernels.modules import lora, pack_experts
+from moe_kernels.modules import pack_experts
 from moe_kernels.modules.packing import expert_weights
 from moe_kernels.quant.formats import FORMATS
 
@@ -80,8 +80,6 @@ def main(argv: Sequence[str]) -> None:
         model = peft.get_peft_model(
             model, peft.LoraConfig(r=args.rank, target_modules=[], target_parameters=TARGETS)
         )
-    if format != EXPANDED:
-        lora.accelerate(model)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-4, fused=True)
     ids, losses = torch.randint(model.config.vocab_size, (1, args.tokens), device=model.device), []
 

@@ -58,6 +58,15 @@ def difference(step: Step, twin: Step) -> float:
     return float(torch.stack([(a.float() - b.float()).norm() / b.float().norm() for a, b in pairs]).max())
 
 
+def replayed(step: Step) -> Callable[[], None]:
+    """The step as a CUDA graph, which leaves out the host's time."""
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
 def peak_mib(step: Step) -> float:
     """What a step allocates at its peak."""
     if not torch.accelerator.is_available():
@@ -78,6 +87,7 @@ def main(argv: Sequence[str]) -> None:
     add("--formats", choices=FORMATS, nargs="+", default=list(FORMATS))
     add("--backends", choices=NAMES, nargs="+", default=["reference"] if tiny else ["hopper", "triton"])
     add("--rank", type=int, default=16)
+    add("--graph", action="store_true", help="time the steps as CUDA graphs")
     add("--rounds", type=int, default=3, help="turns that each contender gets")
     add("--seconds", type=float, default=0.01 if tiny else 0.3, help="timed in a turn")
     args = parser.parse_args(argv)
@@ -99,7 +109,8 @@ def main(argv: Sequence[str]) -> None:
                     differences[format] = difference(steps[format], twin)
                     if not differences[format] < TOLERANCE:
                         sys.exit(f"{format} differs from its decoded values by {differences[format]:.1e}")
-                times = interleaved(dict(steps), args.rounds, args.seconds)
+                runs: dict = {name: replayed(step) if args.graph else step for name, step in steps.items()}
+                times = interleaved(runs, args.rounds, args.seconds)
                 for name, ms in times.items():
                     figures = f"{ms:.2f} | {ms / times['bf16']:.2f} | {peak_mib(steps[name]):.0f}"
                     print(

@@ -18,12 +18,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from moe_kernels import ClampedSwiGLU
-from moe_kernels.backends.protocol import Plan
+from moe_kernels import ClampedSwiGLU, pack
+from moe_kernels.backends.protocol import Plan, Product
 from moe_kernels.backends.triton import TritonBackend, launch
 from moe_kernels.experts.activations import resolve_activation
 from moe_kernels.experts.step import Options, Step
 from moe_kernels.ops.permutation import fake_plan
+from moe_kernels.quant.packed import operand
 
 # Bytes of shared memory that one program may use, from the CUDA programming guide.
 SHARED_MEMORY = {
@@ -64,8 +65,22 @@ def compile_launch(kernel, device, programs, arguments, options):
             "spilled": int(re.search(r"(\d+) bytes spill stores", log)[1]),
             "serialised": "wgmma.mma_async instructions are serialized" in log,
             "barriers": [compiled.asm["ptx"].count(f"mbarrier.{verb}") for verb in ("init", "inval")],
+            "races": races(compiled.asm["ttgir"]),
         }
         print(json.dumps(record), flush=True)
+
+
+def races(ttgir):
+    """Whether a loop goes round while a wgmma reads its left operand from registers, which ptxas reuses."""
+    reading = False
+    for line in ttgir.splitlines():
+        if "ttng.warp_group_dot " in line and "isAsync = true" in line and "#ttg.dot_op" in line:
+            reading = True
+        elif "pendings = 0" in line:
+            reading = False
+        elif "scf.yield" in line and reading:
+            return True
+    return False
 
 
 def empty(*shape, dtype):
@@ -117,7 +132,17 @@ def swiglu(kernels, **choices):
     step(kernels, torch.bfloat16, 2048, 768, resolve_activation("swiglu"), **choices)
 
 
+def packed(kernels):
+    """The matmul that decodes, along the stored rows and across them."""
+    weight = operand(pack(empty(128, 1536, 2048, dtype=torch.bfloat16), "nf4"))
+    groups = kernels.groups(empty(128, dtype=torch.int32), 16384)
+    x = Product(empty(2048, 2048, dtype=torch.bfloat16), weight.mT, empty(16384, dtype=torch.int32))
+    pre, _ = kernels.up(x, groups, resolve_activation("swiglu"), True)
+    kernels.slice_m(Product(pre, weight), groups)
+
+
 CASES = {
+    "packed": packed,
     "ordering": ordering,
     "swiglu": swiglu,
     "adapters": lambda kernels: swiglu(kernels, rank=8),

@@ -15,9 +15,10 @@ from tests.compile_kernels import SHARED_MEMORY
 # Beside SwiGLU in bfloat16. Ampere, Ada and the small Blackwell cards have the same matrix instructions.
 RARE = {
     80: ["odd", "float32", "ordering"],
+    86: ["packed"],
     89: ["fp8-options"],
-    90: ["odd", "float32", "wide-autocast"],
-    100: ["float32", "fp8"],
+    90: ["odd", "float32", "wide-autocast", "packed"],
+    100: ["float32", "fp8", "packed"],
     120: ["odd", "gpt-oss", "adapters"],
 }
 
@@ -31,7 +32,9 @@ def compile_for(capability, backend, *cases):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert [k for k in kernels if k["shared"] > SHARED_MEMORY[capability] or k["serialised"]] == []
+    assert [
+        k for k in kernels if k["shared"] > SHARED_MEMORY[capability] or k["serialised"] or k["races"]
+    ] == []
     return kernels
 
 

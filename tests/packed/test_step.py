@@ -1,8 +1,12 @@
 """The step over packed weights gives what the step over their decoded values gives."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from benchmarks.packed_step import draw_weights, make_step
+from benchmarks.shapes import SHAPES
 from moe_kernels import ClampedSwiGLU, expert_ffn
 from moe_kernels.experts.activations import resolve_activation
 from moe_kernels.experts.experts import Experts
@@ -61,6 +65,23 @@ def test_formats(device, path, format):
 
 def test_adapters_biases_and_interleaved_rows_over_more_than_a_tile(device, path):
     compare(device, "mxfp4", 32, 96, 134, torch.float16, full=True, activation=GPT_OSS)
+
+
+@pytest.mark.parametrize("rows", [128, 129, 160, 161])
+def test_a_few_rows_past_a_tile(device, backend, rows):
+    compare(device, "fp8", 32, 32, rows + 5, call="sorted")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_full_card_gives_the_decoded_values_every_time(format):
+    shape = replace(SHAPES["qwen3-30b"], tokens=2048)
+    weights = [pack(weight, format) for weight in draw_weights(shape)]
+    step = make_step(shape, weights, 16)
+    first = step()
+    for got, want in zip(first, make_step(shape, [w.dequantize() for w in weights], 16)(), strict=True):
+        assert_close(got, want, 5e-4)
+    assert all(all(map(torch.equal, step(), first)) for _ in range(10))
 
 
 def test_sorted_rows_leave_zeros_past_the_last_group(device, path):

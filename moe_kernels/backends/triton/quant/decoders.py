@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from moe_kernels.backends.triton.numerics import INTERPRETED, narrow
-from moe_kernels.backends.triton.quant.lookup import look_up
+from moe_kernels.backends.triton.numerics import INTERPRETED
+from moe_kernels.backends.triton.quant.lookup import look_up, round_pair, split_pairs
 from moe_kernels.quant import nf4
 from moe_kernels.quant.encoded import Encoded
 from moe_kernels.quant.minifloats import E2M1
@@ -97,24 +97,35 @@ def decode_tile(
     rows, live, first = place
     BLOCKS: tl.constexpr = COLUMNS // DECODER.block
     factors = DECODER.widen_scales(scales).reshape([rows.shape[0], BLOCKS, 1])
-    rows, blocks = rows[:, None, None], first // DECODER.block + tl.arange(0, BLOCKS)[None, :, None]
-    inside = live[:, None, None] & (blocks < matrix.columns // DECODER.block)
-    blocks += rows * (matrix.columns // DECODER.block)
+    PER_WORD: tl.constexpr = 4 if DECODER.levels is None else 8
+    across = first // 32 * (32 // PER_WORD) + tl.arange(0, COLUMNS // PER_WORD)[None, :]
+    pitch = matrix.columns // 32 * (32 // PER_WORD)
+    at = matrix.parts[0].to(tl.pointer_type(tl.uint32)) + rows[:, None] * pitch + across
+    words = tl.load(at, live[:, None] & (across < pitch), 0)
+    words = words.reshape([rows.shape[0], BLOCKS, DECODER.block // PER_WORD])
     if DECODER.levels is None:
-        codes = tl.load(matrix.parts[0] + _spread(blocks, DECODER.block), inside, 0)
-        tile = narrow(_e4m3(codes) * factors, dtype)
+        tile = _scale_e4m3(words, factors, dtype)
     else:
-        words = matrix.parts[0].to(tl.pointer_type(tl.uint32))
-        tile = look_up(
-            tl.load(words + _spread(blocks, DECODER.block // 8), inside, 0), factors, DECODER, dtype
-        )
+        tile = look_up(words, factors, DECODER, dtype)
     return tile.reshape([rows.shape[0], COLUMNS])
 
 
 @triton.jit
-def _spread(blocks: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Block -> its elements."""
-    return blocks * SIZE + tl.arange(0, SIZE)[None, None, :]
+def _scale_e4m3(words: tl.tensor, scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Each word's 4 values, along two new axes of 2."""
+    values = ()
+    for i in tl.static_range(2):
+        if not INTERPRETED and cuda_capability_geq(8, 9):
+            codes = (words >> 16 * i).to(tl.uint16)
+            pair = tl.inline_asm_elementwise(
+                "cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h", [codes], tl.uint32, True, 1
+            )
+            first = pair.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+            second = (pair >> 16).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+        else:
+            first, second = _e4m3((words >> 16 * i).to(tl.uint8)), _e4m3((words >> 16 * i + 8).to(tl.uint8))
+        values += (round_pair(first * scale, second * scale, dtype),)
+    return split_pairs(tl.join(values[0], values[1]), dtype)
 
 
 @triton.jit
@@ -171,7 +182,7 @@ def _two_levels(scales: tl.tuple) -> tl.tensor:
 
 
 DECODERS = {
-    "fp8": Decoder(_by_128_square, _floats, 16, None),
+    "fp8": Decoder(_by_128_square, _floats, 32, None),
     "mxfp4": Decoder(_by_32, _powers_of_two, 32, tuple(E2M1)),
     "nvfp4": Decoder(_by_16_and_row, _two_levels, 16, tuple(E2M1)),
     "int4": Decoder(_by_32, _floats, 32, tuple(map(float, range(-8, 8)))),

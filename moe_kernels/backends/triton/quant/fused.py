@@ -1,10 +1,15 @@
-"""The slice-M matmul that decodes its second operand in the main loop. It reads a quarter of the bytes."""
+"""The slice-M matmul that decodes its second operand in the main loop, and so reads a quarter of the bytes.
+
+It computes each tile transposed, because the tensor cores take only their left operand from registers, where
+the decoded weights are. It shares the dense kernels' scheduler and epilogues.
+"""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from moe_kernels.backends.activation import Activation
 from moe_kernels.backends.protocol import Product
@@ -12,8 +17,8 @@ from moe_kernels.backends.triton.gemm.epilogues import EpilogueTensors, Tile
 from moe_kernels.backends.triton.gemm.scheduler import BLOCK_M, group_rows, most_row_tiles, slice_m_tile
 from moe_kernels.backends.triton.gemm.slice_m import Terms, add_terms, terms_of, tile_columns
 from moe_kernels.backends.triton.gemm.tiles import operand
-from moe_kernels.backends.triton.launch import cdiv, launch
-from moe_kernels.backends.triton.numerics import multiply_add
+from moe_kernels.backends.triton.launch import card, cdiv, launch
+from moe_kernels.backends.triton.numerics import INTERPRETED, multiply_add
 from moe_kernels.backends.triton.quant.decoders import (
     Packed,
     as_argument,
@@ -25,18 +30,42 @@ from moe_kernels.backends.triton.quant.decoders import (
 from moe_kernels.backends.triton.views import Matrix, Stack, addresses
 from moe_kernels.quant.encoded import Encoded
 
-BLOCK_N, BLOCK_K, WARPS, STAGES, MAXNREG, MODE = 128, 64, 4, 3, None, 1
+
+class FusedTiles(NamedTuple):
+    """A `BLOCK_M x block_n` tile, `block_k` deep in each of `stages` buffers."""
+
+    block_n: int = 128
+    block_k: int = 64
+    tail: int = 32  # so many last rows of a group join the tile above: their own would decode it all again
+    warps: int = 4
+    stages: int = 3
+    maxnreg: int | None = None
 
 
-class Form(NamedTuple):
+TILES = FusedTiles()
+
+
+class FusedConfig(NamedTuple):
     """What the kernel is compiled for."""
 
-    transposed: bool  # K runs along the stored rows, as in the forward pass
-    rank: int
+    transposed: bool  # K runs along each stored row, as in the forward pass
+    even_k: bool  # BLOCK_K divides K
     paired: bool
+    rank: int
     block_n: int
     block_k: int
-    mode: int
+    tail: int
+
+
+class Work(NamedTuple):
+    """A program's share of the product."""
+
+    group: tl.tensor
+    real: tl.tensor  # false for the rows past the last group, which come out as zeros
+    first_row: tl.tensor
+    end: tl.tensor
+    n: tl.tensor
+    N: tl.tensor
 
 
 def launch_fused(
@@ -48,45 +77,23 @@ def launch_fused(
     activation: Activation | None = None,
     paired: bool = False,
 ) -> None:
-    """As the portable `launch_slice_m`."""
+    """As the portable `launch_slice_m`, for a `product` whose `b` is `stack`."""
     if product.rows == 0:
         return
-    (groups, _, N), (terms, rank) = stack.shape, terms_of(product)
+    a, (groups, K, N), (terms, rank) = product.a, stack.shape, terms_of(product)
+    config = FusedConfig(stack.transposed, K % TILES.block_k == 0, paired, rank, *TILES[:3])
+    sizes = groups, N // 2 if paired else N
     launch(
         _fused_kernel,
-        product.a.device,
-        most_row_tiles(table) * cdiv(N, BLOCK_N),
-        (
-            operand(product.a),
-            as_argument(stack),
-            *terms,
-            product.tokens,
-            table,
-            tensors,
-            groups,
-            N // 2 if paired else N,
-        ),
-        (
-            epilogue,
-            activation,
-            decoder_of(stack),
-            Form(stack.transposed, rank, paired, BLOCK_N, BLOCK_K, MODE),
-        ),
-        num_warps=WARPS,
-        num_stages=STAGES,
-        maxnreg=MAXNREG,
+        a.device,
+        most_row_tiles(table) * cdiv(N, TILES.block_n),
+        (operand(a), as_argument(stack), *terms, product.tokens, table, tensors, *sizes),
+        (epilogue, activation, decoder_of(stack), config),
+        # Hopper's wgmma reads the rows from shared memory. Other cards need registers for them too.
+        num_warps=TILES.warps if card(a.device).capability // 10 == 9 else 8,
+        num_stages=TILES.stages,
+        maxnreg=TILES.maxnreg,
     )
-
-
-class Work(NamedTuple):
-    """A program's share of the product."""
-
-    group: tl.tensor
-    real: tl.tensor  # false for the rows past the last group, which load nothing and so come out as zeros
-    first_row: tl.tensor
-    end: tl.tensor
-    n: tl.tensor
-    N: tl.tensor
 
 
 @triton.jit(do_not_specialize=["groups"], do_not_specialize_on_alignment=["tokens"])
@@ -104,31 +111,21 @@ def _fused_kernel(
     EPILOGUE: tl.constexpr,
     ACT: tl.constexpr,
     DECODER: tl.constexpr,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    terms = Terms(bias, low_a, low_b)
-    if FORM.paired:  # comes halved, so that the compiler knows what divides a half
+    if CONFIG.paired:  # comes halved, so that the compiler knows what divides a half
         N *= 2
-    column_tiles = tl.cdiv(N, FORM.block_n)
+    column_tiles = tl.cdiv(N, CONFIG.block_n)
     if tl.program_id(0) >= tl.load(table) * column_tiles:
         return
     group, first_row, end, n = slice_m_tile(table, tl.program_id(0), column_tiles)
-    work, left = Work(group, group < groups, first_row, end, n, tl.cast(N, tl.int32)), end - first_row
-    if FORM.mode == 0:
-        _multiply(a, b, terms, tokens, tensors, work, EPILOGUE, ACT, DECODER, FORM, BLOCK_M, 1)
-    elif FORM.mode == 1:
-        if left <= 64:
-            _multiply(a, b, terms, tokens, tensors, work, EPILOGUE, ACT, DECODER, FORM, 64, 1)
-        else:
-            _multiply(a, b, terms, tokens, tensors, work, EPILOGUE, ACT, DECODER, FORM, BLOCK_M, 1)
-    else:
-        if left <= 64:
-            if first_row == group_rows(table, group)[0]:
-                _multiply(a, b, terms, tokens, tensors, work, EPILOGUE, ACT, DECODER, FORM, 64, 1)
-        elif (left > 128) & (left <= 192):
-            _multiply(a, b, terms, tokens, tensors, work, EPILOGUE, ACT, DECODER, FORM, 64, 3)
-        else:
-            _multiply(a, b, terms, tokens, tensors, work, EPILOGUE, ACT, DECODER, FORM, BLOCK_M, 1)
+    start, left = group_rows(table, group)[0], end - first_row
+    work = Work(group, group < groups, first_row, end, n, tl.cast(N, tl.int32))
+    terms = Terms(bias, low_a, low_b)
+    if (left > BLOCK_M) & (left <= BLOCK_M + CONFIG.tail):
+        _multiply(a, b, terms, tokens, tensors, work, EPILOGUE, ACT, DECODER, CONFIG, 2)
+    elif (left > CONFIG.tail) | (first_row == start):  # otherwise these rows are the tail of a tile
+        _multiply(a, b, terms, tokens, tensors, work, EPILOGUE, ACT, DECODER, CONFIG, 1)
 
 
 @triton.jit
@@ -142,60 +139,76 @@ def _multiply(
     EPILOGUE: tl.constexpr,
     ACT: tl.constexpr,
     DECODER: tl.constexpr,
-    FORM: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    COUNT: tl.constexpr,
+    CONFIG: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
-    """`COUNT` tiles of `HEIGHT` rows, one under the other, which share each decoded tile of `b`."""
-    STORED_COLUMNS: tl.constexpr = FORM.block_k if FORM.transposed else FORM.block_n
-    columns, inside = tile_columns(work.n, work.N, FORM.paired, FORM.block_n)
+    """A tile, and with two `PARTS` the tail under it."""
+    BLOCK_N: tl.constexpr = CONFIG.block_n
+    WIDTH: tl.constexpr = CONFIG.block_k if CONFIG.transposed else BLOCK_N  # of a tile as it is stored
+    columns, inside = tile_columns(work.n, work.N, CONFIG.paired, BLOCK_N)
     inside &= work.real
-    matrix, K, ks = (
-        matrix_of(b, work.group),
-        b.columns if FORM.transposed else b.rows,
-        tl.arange(0, FORM.block_k),
-    )
-    lives, pointers, accs = (), (), ()
-    for i in tl.static_range(COUNT):
-        rows = work.first_row + i * HEIGHT + tl.arange(0, HEIGHT)
-        live = (rows < work.end) & work.real
-        lives += (live,)
-        pointers += (addresses(a, rows if tokens is None else tl.load(tokens + rows, live, 0), ks),)
-        accs += (tl.zeros([HEIGHT, columns.shape[0]], tl.float32),)
+    matrix, ks = matrix_of(b, work.group), tl.arange(0, CONFIG.block_k)
+    K = b.columns if CONFIG.transposed else b.rows
+    pointers, accs = (), ()
+    for i in tl.static_range(PARTS):
+        # Rows past the end repeat the last one and are never stored, which spares the loop a mask.
+        rows = tl.minimum(_rows(work, i, CONFIG), work.end - 1)
+        pointers += (addresses(a, rows if tokens is None else tl.load(tokens + rows, work.real, 0), ks),)
+        accs += (tl.zeros([BLOCK_N, rows.shape[0]], tl.float32),)
 
-    scales = load_scales(
-        matrix, _stored_tile(matrix, work, columns, inside, 0, FORM), STORED_COLUMNS, DECODER
-    )
-    for k_iter in range(tl.maximum(tl.cdiv(K, FORM.block_k), 1)):  # a path round it serialises wgmma
-        k = k_iter * FORM.block_k
-        place = _stored_tile(matrix, work, columns, inside, k, FORM)
-        y = decode_tile(matrix, scales, place, STORED_COLUMNS, DECODER, a.pointer.dtype.element_ty)
-        ahead = _stored_tile(matrix, work, columns, inside, k + FORM.block_k, FORM)
-        scales = load_scales(matrix, ahead, STORED_COLUMNS, DECODER)
-        if FORM.transposed:
+    scales = load_scales(matrix, _place(matrix, work, columns, inside, 0, CONFIG), WIDTH, DECODER)
+    for k_iter in range(tl.maximum(tl.cdiv(K, CONFIG.block_k), 1)):  # a path round it serialises wgmma
+        k = k_iter * CONFIG.block_k
+        place = _place(matrix, work, columns, inside, k, CONFIG)
+        y = decode_tile(matrix, scales, place, WIDTH, DECODER, a.pointer.dtype.element_ty)
+        if not CONFIG.transposed:
             y = y.T
+        following = _place(matrix, work, columns, inside, k + CONFIG.block_k, CONFIG)
+        scales = load_scales(matrix, following, WIDTH, DECODER)
         sums = ()
-        for i in tl.static_range(COUNT):
-            mask = lives[i][:, None] & (ks < K - k)[None, :]
-            x = tl.load(pointers[i] + tl.cast(k, tl.int64) * a.column_stride, mask, 0.0)
-            sums += (multiply_add(x, y, accs[i], "ieee"),)
-        accs = sums
+        for i in tl.static_range(PARTS):
+            at = pointers[i] + tl.cast(k, tl.int64) * a.column_stride
+            x = tl.load(at, work.real if CONFIG.even_k else work.real & (ks < K - k)[None, :], 0.0)
+            sums += (multiply_add(y, x.T, accs[i], "ieee"),)
+        accs = _finished(sums)
 
-    for i in tl.static_range(COUNT):
-        rows = work.first_row + i * HEIGHT + tl.arange(0, HEIGHT)
-        tile = Tile(rows, lives[i], work.n, work.N)
-        acc = add_terms(accs[i], terms, work.group, tile, columns, inside, FORM.rank, "ieee")
-        EPILOGUE(acc, Tile(rows, rows < work.end, work.n, work.N), tensors, ACT)
+    for i in tl.static_range(PARTS - 1, -1, -1):  # the tail first, to free its registers
+        rows = _rows(work, i, CONFIG)
+        live = rows < work.end
+        tile = Tile(rows, live & work.real, work.n, work.N)
+        acc = add_terms(accs[i].T, terms, work.group, tile, columns, inside, CONFIG.rank, "ieee")
+        EPILOGUE(acc, Tile(rows, live, work.n, work.N), tensors, ACT)
 
 
 @triton.jit
-def _stored_tile(
-    matrix: Packed, work: Work, columns: tl.tensor, inside: tl.tensor, k: tl.tensor, FORM: tl.constexpr
+def _finished(accs: tl.tuple) -> tl.tuple:
+    """The same sums, read, so that the compiler waits for them.
+
+    On Hopper, Triton lets a wgmma run into the next k-iteration, whose decoding reuses the registers that
+    the wgmma is still reading its left operand from.
+    """
+    if not INTERPRETED and cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0):
+        read = ()
+        for i in tl.static_range(len(accs)):
+            read += (tl.inline_asm_elementwise("", "=f,0", [accs[i]], tl.float32, False, 1),)
+        accs = read
+    return accs
+
+
+@triton.jit
+def _rows(work: Work, PART: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
+    """Of the tile, or of the tail."""
+    return work.first_row + PART * BLOCK_M + tl.arange(0, CONFIG.tail if PART else BLOCK_M)
+
+
+@triton.jit
+def _place(
+    matrix: Packed, work: Work, columns: tl.tensor, inside: tl.tensor, k: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tuple:
     """The rows of the stored matrix that a k-iteration reads, which of them exist, and its first column."""
-    if FORM.transposed:
+    if CONFIG.transposed:
         place = columns, inside, k
     else:
-        rows = k + tl.arange(0, FORM.block_k)
-        place = rows, (rows < matrix.rows) & work.real, work.n * FORM.block_n
+        rows = k + tl.arange(0, CONFIG.block_k)
+        place = rows, (rows < matrix.rows) & work.real, work.n * CONFIG.block_n
     return place

@@ -26,7 +26,7 @@ def _pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def _round_pair(first: tl.tensor, second: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def round_pair(first: tl.tensor, second: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Two float32 values, rounded, in the low and the high half of a word."""
     if INTERPRETED:
         low, high = narrow(first, dtype), narrow(second, dtype)
@@ -40,12 +40,18 @@ def _round_pair(first: tl.tensor, second: tl.tensor, dtype: tl.constexpr) -> tl.
 
 
 @triton.jit
+def split_pairs(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The two values in each word, along a new axis."""
+    return tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(dtype, bitcast=True)
+
+
+@triton.jit
 def _four_entries(
     scale: tl.tensor, DECODER: tl.constexpr, FIRST: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tuple:
     """The low bytes and the high bytes of four entries of the table."""
-    a = _round_pair(scale * DECODER.levels[FIRST], scale * DECODER.levels[FIRST + 1], dtype)
-    b = _round_pair(scale * DECODER.levels[FIRST + 2], scale * DECODER.levels[FIRST + 3], dtype)
+    a = round_pair(scale * DECODER.levels[FIRST], scale * DECODER.levels[FIRST + 1], dtype)
+    b = round_pair(scale * DECODER.levels[FIRST + 2], scale * DECODER.levels[FIRST + 3], dtype)
     return _pick_bytes(a, b, 0x6420), _pick_bytes(a, b, 0x7531)
 
 
@@ -71,6 +77,4 @@ def look_up(words: tl.tensor, scale: tl.tensor, DECODER: tl.constexpr, dtype: tl
     index, half = words & 0x77777777, (words >> 1 & 0x44444444) | 0x32103210
     first, second = _four_codes(table, index, half, DECODER.high_first)
     third, fourth = _four_codes(table, index >> 16, half >> 16, DECODER.high_first)
-    pairs = tl.join(tl.join(first, third), tl.join(second, fourth))
-    values = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
-    return values.to(dtype, bitcast=True)
+    return split_pairs(tl.join(tl.join(first, third), tl.join(second, fourth)), dtype)

@@ -10,7 +10,8 @@ from moe_kernels.backends.protocol import Groups, Product
 from moe_kernels.backends.triton.gemm import epilogues
 from moe_kernels.backends.triton.gemm.epilogues import EpilogueTensors
 from moe_kernels.backends.triton.gemm.scheduler import group_starts
-from moe_kernels.backends.triton.launch import cdiv
+from moe_kernels.backends.triton.gemm.tiles import is_regular
+from moe_kernels.backends.triton.launch import card, cdiv
 from moe_kernels.backends.triton.quant import fused
 from moe_kernels.backends.triton.quant.decoders import decoder_of
 from moe_kernels.backends.triton.quant.pieces import in_pieces
@@ -47,7 +48,7 @@ class PackedMatmuls(NamedTuple):
 
     def d_act(self, product: Product, table: Tensor, activation: Activation, *tensors: Tensor) -> Tensor:
         if self._fuses(product):
-            column_tiles = cdiv(self.stack.shape[2], fused.BLOCK_N)
+            column_tiles = cdiv(self.stack.shape[2], fused.TILES.block_n)
             sums = product.a.new_empty(product.rows, column_tiles, dtype=torch.float32)
             weighted_act, d_pre, pre, row_weights = tensors
             outputs = EpilogueTensors(weighted_act, pre, d_pre, row_weights, sums)
@@ -64,7 +65,9 @@ class PackedMatmuls(NamedTuple):
         return sums
 
     def _fuses(self, product: Product) -> bool:
-        return product.rows <= FUSED_ROWS * self.stack.shape[0] and decoder_of(self.stack) is not None
+        few_rows = product.rows <= FUSED_ROWS * self.stack.shape[0]
+        compiles = not 100 <= card(product.a.device).capability < 120  # Triton 3.6 fails on tensor memory
+        return few_rows and compiles and is_regular(product.a) and decoder_of(self.stack) is not None
 
     def _pieces(self, product: Product, table: Tensor) -> Any:
         return in_pieces(product, self.stack, Groups(table, self.zero_rest))

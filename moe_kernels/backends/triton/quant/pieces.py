@@ -20,7 +20,7 @@ from moe_kernels.backends.triton.quant.decoders import (
 from moe_kernels.quant import formats
 from moe_kernels.quant.encoded import Encoded
 
-_ROWS, _COLUMNS, _WARPS, _BLOCK = 32, 256, 4, 8
+_ROWS, _COLUMNS = 32, 256
 
 
 def in_pieces(product: Product, stack: Encoded, groups: Groups) -> Iterator[tuple[Product, Tensor]]:
@@ -49,14 +49,7 @@ def decode_into(out: Tensor, stack: Encoded, first: int, table: Tensor) -> None:
     count, rows, columns = out.shape
     programs = count * cdiv(rows, _ROWS) * cdiv(columns, _COLUMNS)
     arguments = out, as_argument(stack), table, first
-    launch(
-        _decode_kernel,
-        out.device,
-        programs,
-        arguments,
-        (decoder._replace(block=_BLOCK or decoder.block), _ROWS, _COLUMNS),
-        num_warps=_WARPS,
-    )
+    launch(_decode_kernel, out.device, programs, arguments, (decoder, _ROWS, _COLUMNS), num_warps=4)
 
 
 @triton.jit(do_not_specialize=["first"])
