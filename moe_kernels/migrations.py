@@ -3,8 +3,10 @@
 Importing the package adds a finder for the paths that are gone, so `pickle` and `torch.load` need no help.
 """
 
+import gc
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pkgutil import resolve_name
@@ -47,11 +49,24 @@ def _restore_owner(module: Any, state: State) -> None:
     torch.nn.Module.__setstate__(module, state)
 
 
+def _adapter(state: State) -> None:
+    """A transformers model around it must save it too. That is being loaded, and has no attributes yet."""
+    if (library := sys.modules.get("transformers.modeling_utils")) is not None:
+        for found in gc.get_objects():
+            if issubclass(type(found), library.PreTrainedModel) and not vars(found):
+                vars(found)["save_pretrained"] = partial(save_pretrained, found)
+
+
+def save_pretrained(model: Any, *args: Any, **options: Any) -> None:
+    """Ours, which needs PEFT, imported only once it is called. Pickled models name this function."""
+    _find("modules.integrations.transformers.saving:save_pretrained")(model, *args, **options)
+
+
 _MOVED = {
     "activations": {"ClampedSwiGLU": Moved("experts.activations:ClampedSwiGLU")},
     "modules.balance": {"RoutingStatistics": Moved("modules:RoutingStatistics")},
     "modules.ledger": {"Ledger": Moved("modules.routing.state:RouterState", _router_state)},
-    "modules.lora_adapter": {"Adapter": Moved("modules.lora.adapter:Adapter")},
+    "modules.lora_adapter": {"Adapter": Moved("modules.lora.adapter:Adapter", _adapter)},
     "modules.lora_ffn": {"AdaptedExpertFFN": Moved("modules:GroupedExpertFFN")},
     "modules.loss_book": {"LossBook": Moved("modules.routing.aux_loss:RouterLosses")},
     "modules.parallel.experts": {"ShardedExperts": Moved("modules:GroupedExpertFFN", _sharded_experts)},

@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+import shutil
 from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from moe_kernels.modules import lora
+from moe_kernels.modules import hf, lora, pack_experts
 from tests.adapted import base, differ, load_model, logits
 from tests.hf_models import assert_same, causal_lm, experts_of, results, token_ids, trainer, transformers
 from tests.oracle import assert_close
@@ -44,6 +46,30 @@ def test_from_pretrained_gives_the_trained_model(family, tmp_path):
     model = attach_trained(base(family), alpha=2)
     model.save_pretrained(tmp_path)
     assert differ(logits(model), logits(base(family)))
+    assert_close(logits(load_model(tmp_path)), logits(model), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "packed"), [("mixtral", False), ("nemotron_h", False), ("gpt_oss", False), ("mixtral", True)]
+)
+def test_a_reopened_folder_saves_whole_again(family, packed, tmp_path):
+    model, load = base(family), hf.load_packed if packed else load_model
+    if packed:
+        pack_experts(model, "nf4")
+    attach_trained(model, alpha=2, freeze_rest=False).save_pretrained(tmp_path / "first")
+    first, other = load_file(tmp_path / "first/model.safetensors"), load(tmp_path / "first")
+    shutil.rmtree(tmp_path / "first")
+    other.save_pretrained(tmp_path / "second")
+    torch.testing.assert_close(load_file(tmp_path / "second/model.safetensors"), first, rtol=0, atol=0)
+    assert_close(logits(load(tmp_path / "second")), logits(model), 1e-4)
+    assert_close(logits(other), logits(model), 1e-4)
+
+
+def test_a_model_that_release_0_1_0_pickled_saves_its_adapters(tmp_path):
+    model = attach_trained(base("mixtral"), alpha=2)
+    del model.save_pretrained, model.model.save_pretrained
+    old = pickle.dumps(model).replace(b"modules.lora.adapter", b"modules.lora_adapter")
+    copy.deepcopy(pickle.loads(old)).save_pretrained(tmp_path)
     assert_close(logits(load_model(tmp_path)), logits(model), 1e-4)
 
 

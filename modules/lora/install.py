@@ -1,6 +1,7 @@
 """Putting new adapters into a model, in the form that the model's host saves."""
 
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -140,6 +141,12 @@ def _handover() -> ModuleType:
     return import_module("moe_kernels.modules.integrations.peft.handover")
 
 
+def lay_beside_adapters(model: nn.Module) -> bool:
+    """Whether transformers read the model's weights from a folder that has a PEFT adapter too."""
+    folder = vars(model).get("name_or_path")
+    return bool(folder) and Path(str(folder), "adapter_config.json").is_file()
+
+
 def notice_peft(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """torch calls this whenever a module gets a child, which is how PEFT begins to adapt a model."""
     if name not in ("model", "base_model") or child is None or not is_from(parent, "peft"):
@@ -148,7 +155,8 @@ def notice_peft(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if name == "base_model" and has_ours:  # no tuner has taken them in
         raise ValueError(_PROMPTS)
     is_packed = any(isinstance(local(parameter), PackedWeight) for parameter in child.parameters())
-    if name == "model" and (has_ours or is_packed or vars(child).get("_hf_peft_config_loaded")):
+    was_adapted = vars(child).get("_hf_peft_config_loaded") or lay_beside_adapters(child)
+    if name == "model" and (has_ours or is_packed or was_adapted):
         from moe_kernels.modules.integrations.peft.injection import watch
 
         watch(parent, child)

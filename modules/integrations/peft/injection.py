@@ -9,6 +9,7 @@ from peft import LoraModel
 
 from moe_kernels.modules.integrations.peft import handover
 from moe_kernels.modules.integrations.peft.wrapper import link
+from moe_kernels.modules.integrations.transformers.saving import extend_save_pretrained
 from moe_kernels.modules.lora import install
 from moe_kernels.modules.lora.hosts import Hosts
 from moe_kernels.modules.lora.sites import find_sites, remove_adapter
@@ -27,6 +28,8 @@ def watch(tuner: Any, host: Any) -> None:
         else:
             tuner.inject_adapter(host, name, **options)
             link(host, [site for site in find_sites(host) if site.wrapper and site.is_packed])
+            if install.lay_beside_adapters(host) and handover.is_only_ours(tuner.peft_config[name]):
+                extend_save_pretrained(host)
 
     tuner.inject_adapter = inject_adapter
 
