@@ -177,7 +177,7 @@ def _spread(name: str, projection: Projection, dtype: torch.dtype, fp8: bool) ->
     if isinstance(stack, Encoded):
         if stack.transposed:
             raise ValueError(f"the {name} weight is packed along its outputs: pack it as [E, out, in]")
-        stand_in = stack.parts[0].new_empty((), dtype=dtype).expand(stack.shape)  # only its shape is read
+        stand_in = stack.parts[0].new_empty(1, dtype=dtype).expand(*stack.shape)  # only its shape is read
         tensors = {f"{name}.weight": stand_in} | {f"{name}.part{i}": p for i, p in enumerate(stack.parts)}
         format = stack.format
     elif weight.dtype != dtype and not fp8:  # out of autograd's sight: the gradient has the weight's dtype

@@ -52,8 +52,8 @@ def split_records(records: Tensor, layout: Layout) -> Parts:
     for part in _parts(layout):
         size = _size(part)
         view = records.narrow(1, start, size)
-        view = view if part.dtype == torch.uint8 else view.view(part.dtype)
-        views.append(view.view(records.shape[0], *part.shape))
+        view = view if part.dtype == torch.uint8 else view.view(dtype=part.dtype)
+        views.append(view if len(part.shape) == 1 else view.view(records.shape[0], *part.shape))
         start += size + -size % 16
     return tuple(views)
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from moe_kernels.backends.multiprocessors import usable_multiprocessors
 from moe_kernels.backends.protocol import Destination, Product
 from moe_kernels.backends.triton.launch import Launch, rehearsal
+from moe_kernels.quant.encoded import Encoded
 
 _MOST = 2048  # launches that one function remembers
-_HOLDERS = Product, Destination
+_HOLDERS = Product, Destination, Encoded, tuple
 
 
 def _identify(values: Iterable[Any], key: list) -> list:

@@ -13,11 +13,12 @@ from triton.language.target_info import cuda_capability_geq
 
 from moe_kernels.backends.activation import Activation
 from moe_kernels.backends.protocol import Product
+from moe_kernels.backends.triton.gemm import epilogues
 from moe_kernels.backends.triton.gemm.epilogues import EpilogueTensors, Tile
 from moe_kernels.backends.triton.gemm.scheduler import BLOCK_M, group_rows, most_row_tiles, slice_m_tile
 from moe_kernels.backends.triton.gemm.slice_m import Terms, add_terms, terms_of, tile_columns
 from moe_kernels.backends.triton.gemm.tiles import operand
-from moe_kernels.backends.triton.launch import card, cdiv, launch
+from moe_kernels.backends.triton.launch import Launch, card, cdiv, launch
 from moe_kernels.backends.triton.numerics import INTERPRETED, multiply_add
 from moe_kernels.backends.triton.quant.decoders import (
     Packed,
@@ -27,6 +28,7 @@ from moe_kernels.backends.triton.quant.decoders import (
     load_scales,
     matrix_of,
 )
+from moe_kernels.backends.triton.repeats import repeated
 from moe_kernels.backends.triton.views import Matrix, Stack, addresses
 from moe_kernels.quant.encoded import Encoded
 
@@ -68,22 +70,20 @@ class Work(NamedTuple):
     N: tl.tensor
 
 
+@repeated
 def launch_fused(
-    product: Product,
-    stack: Encoded,
-    table: Tensor,
-    epilogue: Any,
-    tensors: EpilogueTensors,
-    activation: Activation | None = None,
-    paired: bool = False,
-) -> None:
-    """As the portable `launch_slice_m`, for a `product` whose `b` is `stack`."""
+    product: Product, table: Tensor, epilogue: Any, activation: Activation | None, *outputs: Tensor | None
+) -> Launch | None:
+    """As the portable `launch_slice_m`, for a packed `b`. `outputs` are the `EpilogueTensors`."""
+    stack, tensors = product.b, EpilogueTensors(*outputs)
+    assert isinstance(stack, Encoded)
     if product.rows == 0:
-        return
+        return None
+    paired = epilogue is epilogues.up and activation is not None and activation.paired
     a, (groups, K, N), (terms, rank) = product.a, stack.shape, terms_of(product)
     config = FusedConfig(stack.transposed, K % TILES.block_k == 0, paired, rank, *TILES[:3])
     sizes = groups, N // 2 if paired else N
-    launch(
+    return launch(
         _fused_kernel,
         a.device,
         most_row_tiles(table) * cdiv(N, TILES.block_n),

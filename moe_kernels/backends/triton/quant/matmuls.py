@@ -8,7 +8,6 @@ from torch import Tensor
 from moe_kernels.backends.activation import Activation
 from moe_kernels.backends.protocol import Groups, Product
 from moe_kernels.backends.triton.gemm import epilogues
-from moe_kernels.backends.triton.gemm.epilogues import EpilogueTensors
 from moe_kernels.backends.triton.gemm.scheduler import group_starts
 from moe_kernels.backends.triton.gemm.tiles import is_regular
 from moe_kernels.backends.triton.launch import card, cdiv
@@ -31,7 +30,8 @@ class PackedMatmuls(NamedTuple):
 
     def slice_m(self, product: Product, table: Tensor, out: Tensor) -> None:
         if self._fuses(product):
-            return fused.launch_fused(product, self.stack, table, epilogues.store, EpilogueTensors(out))
+            fused.launch_fused(product, table, epilogues.store, None, out)
+            return
         for piece in self._pieces(product, table):
             self.dense.slice_m(*piece, out)
 
@@ -39,10 +39,8 @@ class PackedMatmuls(NamedTuple):
         self, product: Product, table: Tensor, activation: Activation, act: Tensor, pre: Tensor | None
     ) -> None:
         if self._fuses(product):
-            outputs = EpilogueTensors(act, pre)
-            return fused.launch_fused(
-                product, self.stack, table, epilogues.up, outputs, activation, activation.paired
-            )
+            fused.launch_fused(product, table, epilogues.up, activation, act, pre)
+            return
         for piece in self._pieces(product, table):
             self.dense.up(*piece, activation, act, pre)
 
@@ -51,8 +49,8 @@ class PackedMatmuls(NamedTuple):
             column_tiles = cdiv(self.stack.shape[2], fused.TILES.block_n)
             sums = product.a.new_empty(product.rows, column_tiles, dtype=torch.float32)
             weighted_act, d_pre, pre, row_weights = tensors
-            outputs = EpilogueTensors(weighted_act, pre, d_pre, row_weights, sums)
-            fused.launch_fused(product, self.stack, table, epilogues.d_act, outputs, activation)
+            outputs = weighted_act, pre, d_pre, row_weights, sums
+            fused.launch_fused(product, table, epilogues.d_act, activation, *outputs)
             return sums
         found = [
             (self.dense.d_act(*piece, activation, *tensors), piece[1])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moe_kernels.backends.protocol import Groups, Product
 from moe_kernels.backends.triton.gemm.scheduler import group_rows, group_starts, make_table
-from moe_kernels.backends.triton.launch import cdiv, launch
+from moe_kernels.backends.triton.launch import Launch, cdiv, launch
 from moe_kernels.backends.triton.quant.decoders import (
     Packed,
     as_argument,
@@ -17,6 +17,7 @@ from moe_kernels.backends.triton.quant.decoders import (
     load_scales,
     matrix_of,
 )
+from moe_kernels.backends.triton.repeats import repeated
 from moe_kernels.quant import formats
 from moe_kernels.quant.encoded import Encoded
 
@@ -41,15 +42,16 @@ def in_pieces(product: Product, stack: Encoded, groups: Groups) -> Iterator[tupl
         yield product._replace(**terms), table
 
 
-def decode_into(out: Tensor, stack: Encoded, first: int, table: Tensor) -> None:
+@repeated
+def decode_into(out: Tensor, stack: Encoded, first: int, table: Tensor) -> Launch | None:
     """Fill contiguous `out` with the stored matrices from `first` on. Those without rows may be left out."""
     if (decoder := decoder_of(stack)) is None:
         formats.decode(formats.take(stack, slice(first, first + len(out))), out)
-        return
+        return None
     count, rows, columns = out.shape
     programs = count * cdiv(rows, _ROWS) * cdiv(columns, _COLUMNS)
     arguments = out, as_argument(stack), table, first
-    launch(_decode_kernel, out.device, programs, arguments, (decoder, _ROWS, _COLUMNS), num_warps=4)
+    return launch(_decode_kernel, out.device, programs, arguments, (decoder, _ROWS, _COLUMNS), num_warps=4)
 
 
 @triton.jit(do_not_specialize=["first"])
