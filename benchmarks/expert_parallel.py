@@ -18,8 +18,9 @@ from benchmarks.options import require_positive
 from benchmarks.shapes import SHAPES, Shape
 from benchmarks.timing import Run, best_device, sustained
 from moe_kernels import spare_multiprocessors
+from moe_kernels.backends.transfers import Peers
 from moe_kernels.modules import GroupedExpertFFN, expert_parallel
-from moe_kernels.modules.parallel.route import owners, without_repeats
+from moe_kernels.modules.parallel.route import plan_transfers
 from moe_kernels.modules.routing.selection import limit_to_groups
 
 NODE = 8  # devices that share the fast links
@@ -50,8 +51,7 @@ MODELS = {
 
 def rows_to_ranks(model: Model, degree: int) -> tuple[Tensor, Tensor]:
     """What rank 0 has for each rank: the tokens, and the slots."""
-    targets = owners(model.route(), model.shape.experts, degree)
-    rows, slots = (t[t >= 0].bincount(minlength=degree) for t in (without_repeats(targets), targets))
+    rows, slots = plan_transfers(model.route(), Peers(model.shape.experts, degree, 1, 0)).counts.long().T
     return rows, slots
 
 

@@ -73,12 +73,12 @@ class Links:
             rows.narrow(1, self.ids_column, self.shape.top_k).sub_(self._first_experts(sent))
         nanoseconds = int(rows.nbytes * sum(sent[1:]) / sum(sent) / self.gbs)
         self.nanoseconds += nanoseconds
-        source, target, block = rows.view(torch.int32), out.view(torch.int32), 2**14
+        source, target, block = rows.view(torch.int32), out.view(torch.int32), 2**15
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
             size = source.numel()
             _slow_copy[(self.held,)](
-                source, target, size, -(-size // block), nanoseconds, block, num_warps=16
+                source, target, size, -(-size // block), nanoseconds, block, num_warps=32
             )
         transfer = Transfer(self.stream.record_event(), (rows, out))
         if self.blocking:

@@ -10,12 +10,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from moe_kernels.backends.protocol import sum_dtype
+from moe_kernels.backends.transfers import Peers
 from moe_kernels.experts.experts import Experts
 from moe_kernels.experts.projection import GradientSink, LowRank, Projection
 from moe_kernels.modules.parallel.cargo import Cargo
 from moe_kernels.modules.parallel.exchange import Exchange
 from moe_kernels.modules.parallel.late import LateGradients
-from moe_kernels.modules.parallel.route import Route, exact_route, owners, padded_route
+from moe_kernels.modules.parallel.route import Route, exact_route, padded_route
 from moe_kernels.modules.parallel.traced import TracedExchange
 from moe_kernels.modules.shards import is_sharded, local
 from moe_kernels.ops.library import observed
@@ -50,10 +51,10 @@ class AllToAll:
         experts = experts._replace(up=up, down=down)
         dtype = experts.check(x, expert_ids, topk_weights)  # so a mistake is raised on the rank that made it
 
-        tokens, ids = as_matrix(x).to(dtype), as_matrix(expert_ids).clamp(-1, count).int()
-        cargo = Cargo(
-            tokens, as_matrix(topk_weights).to(sum_dtype(dtype)), ids + 1, experts.cast_tokens(tokens)
-        )
+        tokens, ids = as_matrix(x).to(dtype), as_matrix(expert_ids)
+        weights, numbers = as_matrix(topk_weights).to(sum_dtype(dtype)), ids.clamp(-1, count).int() + 1
+        cargo = Cargo(tokens, weights, numbers, experts.cast_tokens(tokens))
+        peers = Peers(count, ranks, self.chunks, self.rows_per_peer or 0)
         exchange: Exchange | TracedExchange
         if torch.compiler.is_compiling():
             exchange = TracedExchange(cargo, group)
@@ -61,7 +62,7 @@ class AllToAll:
             exchange = Exchange(cargo, group, late := LateGradients())
             if not observed(tokens):  # a policy for selective checkpointing must see the step's op
                 experts = experts._replace(up=late.watch("up", up), down=late.watch("down", down))
-        route = self._route(experts, cargo, owners(ids, count, ranks), group)
+        route = self._route(experts, cargo, ids, peers, group)
 
         exchange.send(route)
         extra = None if shared is None else shared(x)
@@ -74,13 +75,13 @@ class AllToAll:
 
     _round_trip_untraced = torch.compiler.disable(_round_trip)  # the number of rows depends on the data
 
-    def _route(self, experts: Experts, cargo: Cargo, targets: Tensor, group: ProcessGroup) -> Route:
+    def _route(self, experts: Experts, cargo: Cargo, ids: Tensor, peers: Peers, group: ProcessGroup) -> Route:
         needs = [torch.is_grad_enabled() and t.requires_grad for t in (cargo.x, cargo.topk_weights)]
         if self.rows_per_peer is None:
-            return exact_route(targets, self.chunks, any(needs), group)
+            return exact_route(ids, peers, any(needs), group)
         if not torch.compiler.is_compiling():  # the host cannot ask the others, so any backward returns both
             needs = [any(needs) or (torch.is_grad_enabled() and _trains(experts))] * 2
-        return padded_route(targets, self.chunks, self.rows_per_peer, needs[0] + 2 * needs[1], group)
+        return padded_route(ids, peers, needs, group)
 
     def _own(self, projection: Projection, ranks: int) -> Projection:
         """This rank's experts.

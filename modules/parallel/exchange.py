@@ -119,7 +119,8 @@ class Exchange:
 
         def reply(d_x: Tensor, d_topk_weights: Tensor) -> None:
             wire.reply(chunk, d_x, d_topk_weights)
-            late.compute()
+            if chunk == 0:  # the last in backward: nothing else is left to hide its trip
+                late.compute()
 
         return Cargo(*_stage((x, topk_weights), reply, self._sent), ids, cast)
 

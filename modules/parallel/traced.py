@@ -9,8 +9,10 @@ from torch import Tensor
 
 from moe_kernels.backends import requested_backend
 from moe_kernels.modules.parallel.cargo import Cargo, stand_in
-from moe_kernels.modules.parallel.route import Route, collectives
+from moe_kernels.modules.parallel.route import Route
 from moe_kernels.ops.permutation import combine_op, gather_op, restore_shape
+
+collectives = torch.ops._c10d_functional  # those that a compiler can trace
 
 
 class _Start(torch.autograd.Function):

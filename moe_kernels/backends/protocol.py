@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moe_kernels.backends.activation import IDENTITY, Activation
 from moe_kernels.backends.routing import FusedRouting
+from moe_kernels.backends.transfers import Peers, Transfers
 from moe_kernels.quant.e4m3 import Scaled
 from moe_kernels.quant.encoded import Encoded
 
@@ -151,6 +152,9 @@ class Backend(Protocol):
 
     def plan(self, expert_ids: Tensor, num_experts: int) -> Plan:
         """Sort the slots of `expert_ids [T, K]` stably by expert."""
+
+    def plan_transfers(self, expert_ids: Tensor, peers: Peers) -> Transfers:
+        """Give each token of `expert_ids [T, K]` a row for each rank that holds one of its experts."""
 
     def gather(self, x: Tensor, index: Tensor, factors: Tensor | None = None) -> Tensor:
         """`x[index] * factors[:, None]`, with a row of zeros for an index outside `x`."""

@@ -264,7 +264,7 @@ def check_overlap():
     ):
         layer(torch.randn(6, H, requires_grad=True)).sum().backward()
     forward = "start start shared " + "wait up start " * 2 + "wait wait "
-    backward = "start start " + "wait d_act start slice_k slice_k " * 2 + "shared wait wait"
+    backward = "start start " + "wait d_act start " * 2 + "slice_k " * 4 + "shared wait wait"
     assert " ".join(events) == forward + backward
 
 

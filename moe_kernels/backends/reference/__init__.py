@@ -12,6 +12,7 @@ from torch import Tensor
 from moe_kernels.backends.activation import Activation
 from moe_kernels.backends.protocol import Destination, Groups, Plan, Product, sum_dtype
 from moe_kernels.backends.reference.fp8 import ReferenceFp8
+from moe_kernels.backends.reference.transfers import plan_transfers
 from moe_kernels.quant.formats import decode, take
 
 
@@ -33,6 +34,7 @@ class ReferenceBackend:
 
     fp8 = ReferenceFp8()
     routing = None
+    plan_transfers = staticmethod(plan_transfers)
 
     def compile_ahead(self, work: Callable[[], object]) -> None:
         """It has nothing to compile."""

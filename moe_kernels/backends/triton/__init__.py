@@ -20,6 +20,7 @@ from moe_kernels.backends.triton.routing import TritonRouting
 from moe_kernels.backends.triton.routing.top_k import top_k
 from moe_kernels.backends.triton.sort.plan import MAX_EXPERTS, plan
 from moe_kernels.backends.triton.sort.rows import sort as sort_rows
+from moe_kernels.backends.triton.transfers import plan_transfers
 
 
 def unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -53,6 +54,7 @@ class TritonBackend:
     sort = staticmethod(sort_rows)
     cat = staticmethod(cat.cat)
     top_k = staticmethod(top_k)
+    plan_transfers = staticmethod(plan_transfers)
     gather = staticmethod(rows.gather)
     combine = staticmethod(rows.combine)
 
