@@ -73,6 +73,7 @@ class Links:
             rows.narrow(1, self.ids_column, self.shape.top_k).sub_(self._first_experts(sent))
         nanoseconds = int(rows.nbytes * sum(sent[1:]) / sum(sent) / self.gbs)
         self.nanoseconds += nanoseconds
+        # A program of this size takes most of a multiprocessor's registers, so no two share one.
         source, target, block = rows.view(torch.int32), out.view(torch.int32), 2**15
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):

@@ -11,7 +11,7 @@ from moe_kernels.backends import get_backend, requested_backend
 from moe_kernels.backends.transfers import Peers, Transfers, new_transfers
 from moe_kernels.ops.library import light_op, observed
 
-_FIELD = 2**20  # more than there are ranks, so that one sum over them holds several counts
+_OVERFLOW = 4  # the bit above those of the inputs that get gradients
 
 
 class Route(NamedTuple):
@@ -48,12 +48,13 @@ def padded_route(expert_ids: Tensor, peers: Peers, needs: list[bool], group: dis
         needs: whether the tokens, and their routing weights, get gradients. The ranks must agree.
     """
     tokens, inverse, counts = plan_transfers(expert_ids, peers)
-    flags = int(needs[0]) * _FIELD + int(needs[1])
-    total = (counts[:, 0].max() > peers.bound) * _FIELD**2 + flags
-    dist.all_reduce(total, group=group)  # so that all ranks stop
-    torch._assert_async(total < _FIELD**2, "a rank has more than rows_per_peer tokens for one rank")
+    flags = int(needs[0]) + 2 * int(needs[1])
+    mine = (counts[:, 0].max() > peers.bound) * _OVERFLOW + flags
+    dist.all_reduce(extremes := torch.stack([mine, -mine]), dist.ReduceOp.MAX, group)  # so all ranks stop
+    most, negated_least = extremes.unbind()
+    torch._assert_async(most < _OVERFLOW, "a rank has more than rows_per_peer tokens for one rank")
     torch._assert_async(
-        total == flags * peers.ranks, "with rows_per_peer, the same inputs must need gradients on all ranks"
+        most == -negated_least, "with rows_per_peer, the same inputs must need gradients on all ranks"
     )
     splits = [[size] * peers.ranks for size in peers.sizes(peers.bound)]
     return Route(tokens, inverse, splits, splits, [None] * peers.chunks, flags > 0)
