@@ -122,7 +122,8 @@ class Exchange:
             if chunk == 0:  # the last in backward: nothing else is left to hide its trip
                 late.compute()
 
-        return Cargo(*_stage((x, topk_weights), reply, self._sent), ids, cast)
+        x, topk_weights = _stage((x, topk_weights), reply, self._sent)
+        return Cargo(x, topk_weights, ids, cast)
 
     def reply(self, chunk: int, results: Tensor) -> None:
         """Start the chunk's results on their way home."""

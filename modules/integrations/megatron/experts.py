@@ -76,7 +76,7 @@ class FusedExperts(MegatronModule):
     ) -> dict:
         """With the keys and the global shapes of Megatron's own experts."""
         by_expert = (metadata or {}).get("singleton_local_shards", False)
-        entries = {}
+        entries: dict[str, Any] = {}
         for name in ("linear_fc1", "linear_fc2"):
             entries |= sharded_linear(
                 getattr(self, name), prefix, name, sharded_offsets, self.groups, by_expert
