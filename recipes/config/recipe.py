@@ -153,6 +153,7 @@ class TrainConfig(Section):
     compile: Literal[False, True, "auto"] = key(
         False, "run each block through torch.compile; auto: on one GPU"
     )
+    cuda_graph: bool = key(False, "on one NVIDIA GPU, replay each step from a CUDA graph")
     activation_checkpointing: bool = key(False, "keep only each block's input, and recompute it in backward")
     deterministic: bool = key(True, "use only those of torch's kernels that give the same bits every time")
     expert_parallel: SizeOrZero = key(0, "ranks that share the experts; 0 for as many as divide them")

@@ -18,6 +18,7 @@ from moe_kernels.recipes.io import checkpoint
 from moe_kernels.recipes.train.optimizer import allocate_moments, build_optimizers, learning_rate, moments
 from moe_kernels.recipes.train.placement import build_model
 from moe_kernels.recipes.train.ranks import Ranks
+from moe_kernels.recipes.train.replay import Figures, Replayed, suits_graph
 
 
 def matmul_dtype(config: TrainConfig, device: torch.device) -> torch.dtype:
@@ -33,27 +34,20 @@ class Trainer:
         self.config, self.ranks, self.dtype = recipe.train, ranks, matmul_dtype(recipe.train, ranks.device)
         self.model = build_model(recipe, ranks)
         self.optimizers = build_optimizers(self.model, recipe.train)
+        self.replayed = Replayed(ranks.device) if suits_graph(recipe.train, ranks, self.dtype) else None
 
-    def step(self, step: int, batch: Tensor) -> dict[str, Tensor]:
+    def step(self, step: int, batch: Tensor) -> Figures:
         """Learn from the batch of all ranks. The figures stay on the device, which need not have finished."""
         config, ranks = self.config, self.ranks
         torch.manual_seed(int(np.random.SeedSequence([config.seed, step, ranks.rank]).generate_state(1)[0]))
-        totals = torch.zeros(2, device=ranks.device)
-        with fp8_weight_cache() if config.accumulation > 1 else nullcontext():
-            for part in batch.tensor_split(config.accumulation):
-                loss = self._loss(part)
-                losses = torch.stack([loss, aux_loss(self.model).to(loss)]) * (len(part) / len(batch))
-                losses.sum().backward()
-                totals += losses.detach()
-        norm = clip_grad_norm_(self.model.parameters(), config.max_grad_norm or math.inf)
+        figures = self.replayed(self._gradients, batch) if self.replayed else self._gradients(batch)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(config, step)
             optimizer.step()
-            optimizer.zero_grad()
-        update_balance(self.model)
-        loss, aux = ranks.sum(totals) / ranks.size
-        return {"loss": loss, "aux_loss": aux, "grad_norm": norm, **self._load()}
+            if not (self.replayed and self.replayed.graph):  # a graph writes into the same gradients again
+                optimizer.zero_grad()
+        return figures
 
     def held_out_loss(self, batches: Iterable[Tensor]) -> float:
         """The mean loss a token, without the router's losses."""
@@ -93,6 +87,22 @@ class Trainer:
         local = (t.to_local() if hasattr(t, "to_local") else t for t in tensors)
         return self.ranks.all_agree(bool(torch.stack([t.isfinite().all() for t in local]).all()))
 
+    def _gradients(self, batch: Tensor) -> Figures:
+        """All of a step but the optimizers' part."""
+        config, ranks = self.config, self.ranks
+        totals = torch.zeros(2, device=ranks.device)
+        with fp8_weight_cache() if config.accumulation > 1 else nullcontext():
+            for part in batch.tensor_split(config.accumulation):
+                loss = self._loss(part)
+                aux = torch.zeros_like(loss) + aux_loss(self.model)  # a dense model's is on the CPU
+                losses = torch.stack([loss, aux]) * (len(part) / len(batch))
+                losses.sum().backward()
+                totals += losses.detach()
+        norm = clip_grad_norm_(self.model.parameters(), config.max_grad_norm or math.inf)
+        update_balance(self.model)
+        loss, aux = ranks.sum(totals) / ranks.size
+        return {"loss": loss, "aux_loss": aux, "grad_norm": norm, **self._load()}
+
     def _logits(self, tokens: Tensor) -> Tensor:
         with torch.autocast(self.ranks.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             return self.model(tokens)
@@ -103,7 +113,7 @@ class Trainer:
         loss = F.cross_entropy(self._logits(tokens[:, :-1]).flatten(0, 1).float(), tokens[:, 1:].flatten())
         return loss * (len(tokens) * self.ranks.size / len(part))
 
-    def _load(self) -> dict[str, Tensor]:
+    def _load(self) -> Figures:
         if not (layers := routing_statistics(self.model, self.ranks.group).values()):
             return {}
         return {

@@ -264,7 +264,7 @@ def test_a_run_file_that_does_not_fit_its_checkpoint_is_refused(refusal):
     for text, message in [
         (good.replace('"moe.top_k": 2', '"moe.top_k": 3'), "trained with moe.top_k = 2, but run.json says 3"),
         (good.replace('"base"', '"case"'), "run.json is damaged"),
-        ("[" * 5000, "run.json: it is nested too deeply"),
+        ("[" * 200_000, "run.json: it is nested too deeply"),
     ]:
         (OUT / "run.json").write_text(text)
         assert message in refusal("--resume", "--out", OUT)

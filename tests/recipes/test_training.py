@@ -119,6 +119,35 @@ def test_auto_compiles_only_on_a_gpu(monkeypatch, device):
     assert compiled == (list(model.blocks) if device.type == "cuda" else [])
 
 
+GRAPHED = {
+    "plain": (),
+    "compiled": ("--train.compile",),
+    "noise and accumulation": ("--router.jitter", 0.1, "--train.accumulation", 2),
+    "dense": ("--model.dense",),
+    "muon": ("--train.optimizer", "muon"),
+    "capacity": ("--router.capacity_factor", 1.0, "--router.drop", "weight"),
+    "sinkhorn and rounding": ("--router.selection", "sinkhorn", "--router.round_to", 4),
+    "expert choice": ("--router.selection", "expert_choice"),
+    "quantile": ("--router.bias_rule", "quantile", "--router.bias_step", 0.1),
+    "fused router": NO_BALANCE,
+    "low memory": ("--moe.low_memory",),
+    "fp8": ("--moe.precision", "fp8", "--train.accumulation", 2),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", GRAPHED)
+def test_a_cuda_graph_changes_no_bit_and_resumes_exactly(case, tmp_path, no_picture, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(1) or replay(graph))
+    words = *GRAPHED[case], "--train.cuda_graph"
+    plain, whole = train(tmp_path / "plain", *GRAPHED[case]), train(tmp_path / "whole", *words)
+    assert whole == plain
+    assert len(replays) == len(whole) - 1
+    train(tmp_path / "parts", *words, "--stop-after", 3)
+    assert train(tmp_path / "parts", "--resume", *words)[3:] == whole[3:]
+
+
 @pytest.mark.parametrize("key", ["train.activation_checkpointing", "moe.low_memory"])
 def test_saving_memory_changes_no_loss(key, tmp_path, no_picture):
     common = "--router.jitter", 0.1, "--steps", 3
