@@ -59,6 +59,7 @@ class RouterLosses:
         # The ops claim to write this, so that the compiler keeps them, and in order.
         self.order = torch.zeros((), dtype=torch.float32, device=device)
         self.edge = self.new_edge()  # compiled code adds its losses to this
+        self.captured: list[Tensor] = []  # earlier edges, to which each replay of a CUDA graph still adds
         self.calls: Calls | None = None  # the latest with gradients
         self.latest: Calls | None = None  # the same, or one later call without gradients
         self.shown: Calls | None = None  # what `aux_loss` last gave
@@ -296,6 +297,8 @@ def _record_op(
     order: Tensor, handle: Tensor, loss: Tensor, edge: Tensor, differentiable: bool, grad_enabled: bool
 ) -> None:
     losses, graph = RouterLosses.by_key[int(handle)], None
+    if edge.is_cuda and torch.cuda.is_current_stream_capturing():
+        losses.captured.append(losses.edge.data)
     if differentiable:  # a back end that runs the ops one by one has left the loss its own graph
         graph, losses.edge = loss if loss.requires_grad else losses.edge, losses.new_edge()
     if graph is loss:
