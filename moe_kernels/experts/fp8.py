@@ -109,7 +109,7 @@ def cast_weight(kernels: Backend, weight: Operand, owner: weakref.ref | None) ->
     tensor = owner() if _open_blocks and owner is not None else None
     if tensor is None or (weight.is_cuda and torch.cuda.is_current_stream_capturing()):  # a graph casts anew
         return kernels.fp8.encode(weight)
-    stream = torch.cuda.current_stream(weight.device).cuda_stream if weight.is_cuda else None
+    stream = torch._C._cuda_getCurrentRawStream(weight.get_device()) if weight.is_cuda else None
     layout = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, stream
     storage, version = weight.untyped_storage(), 0 if tensor.is_inference() else tensor._version
     entries = _cache.setdefault(tensor, {})

@@ -7,10 +7,10 @@ _seen: set[tuple] = set()
 
 
 def rehearse(step: Step) -> None:
-    """Not for FP8 or packed weights: they cache casts and tables, which a rehearsal would leave unwritten."""
+    """It writes nothing, so it must cache nothing: it has no `owners`, and skips packed weights' tables."""
     options = step.options
     kind = options, step.kernels, step.x.shape[1], len(step.tensors)  # a back end serves one device and dtype
-    if kind in _seen or options.fp8 or options.up_format or options.down_format:
+    if kind in _seen or options.up_format or options.down_format:
         return
     _seen.add(kind)
     wanted = [name for name, tensor in step.tensors.items() if tensor.requires_grad]

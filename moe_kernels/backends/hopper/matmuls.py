@@ -28,7 +28,7 @@ BLOCK_M, BLOCK_N, BLOCK_K = config.BLOCK_M.value, config.BLOCK_N.value, config.B
 CONSUMER_M, ACT_N = config.CONSUMER_M.value, epilogues.ACT_N.value
 
 # The result's dtype -> how its tile is held. Only half of a float32 tile fits the registers.
-_STORED: dict[torch.dtype, dict[str, Any]] = {
+STORED: dict[torch.dtype, dict[str, Any]] = {
     torch.bfloat16: {"held_n": 64, "subtiles": 4},
     torch.float16: {"held_n": 64, "subtiles": 4},
     torch.float32: {"held_n": 32, "subtiles": 8, "eager_subtiles": 4},
@@ -49,16 +49,12 @@ class _Epilogue(NamedTuple):
 def _require(a: Tensor, b: Any, out: Tensor, narrow: bool = False) -> None:
     if a.dtype == torch.float32:
         raise UnfitError("the hopper kernels take only bfloat16 and float16")
-    if (
-        narrow
-        or out.dtype not in _STORED
-        or 1 in b.shape[1:]
-        or not (a.numel() and b.numel() and out.numel())
-    ):
+    if narrow or out.dtype not in STORED or 1 in b.shape[1:] or not (a.numel() and b.numel() and out.numel()):
         raise UnfitError
 
 
-def _gathered(a: Tensor, tokens: Tensor) -> Gathered:
+def gather_of(a: Tensor, tokens: Tensor) -> Gathered:
+    """`a[tokens]` as the producer reads it."""
     (rows, width), strides = a.shape, a.stride()
     require_aligned(a.data_ptr(), width, strides, 2)
     if not 0 < rows * strides[0] < 2**34:
@@ -66,9 +62,15 @@ def _gathered(a: Tensor, tokens: Tensor) -> Gathered:
     return Gathered(a, tokens, strides[0] // 8, width // 8)
 
 
-def _schedule(K: int, late: bool) -> int:
+def choose_schedule(K: int, late: bool) -> int:
     """Short tiles cannot hide the wait for the tile counter."""
     return int(Schedule.STATIC if K <= 4 * BLOCK_K else Schedule.LATE if late else Schedule.EARLY)
+
+
+def slice_k_schedule(mean_k: int, tiles: int, device: torch.device, add: Tensor | None) -> int:
+    """For that many tiles in each group. With `add`, tiles are skipped, and those never draw."""
+    late = mean_k >= 1024 and tiles >= 2 * card(device).processors
+    return choose_schedule(mean_k, late) if add is None else int(Schedule.STATIC)
 
 
 def _launch(
@@ -95,7 +97,7 @@ def _launch_slice_m(
     assert isinstance(b, Tensor)
     (groups, K, N), transposed = b.shape, b.stride(2) != 1
     box_n = BLOCK_N // 2 if choices.get("paired") else BLOCK_N
-    rows, gathered = (ragged(a, BLOCK_M, BLOCK_K), None) if tokens is None else (None, _gathered(a, tokens))
+    rows, gathered = (ragged(a, BLOCK_M, BLOCK_K), None) if tokens is None else (None, gather_of(a, tokens))
     low_rank: tuple = None, None
     if low_a is not None and low_b is not None and low_a.shape[1]:
         if low_b.stride(1 if transposed else 2) != 1:  # the main loop takes it in the layout of `b`
@@ -107,7 +109,7 @@ def _launch_slice_m(
         a.device,
         most_row_tiles(table) * cdiv(N, BLOCK_N),
         (rows, stacked(b, BLOCK_K, box_n, transposed), *low_rank),
-        (gathered, table, _schedule(K, late), groups, 0, N, K, None),
+        (gathered, table, choose_schedule(K, late), groups, 0, N, K, None),
         epilogue,
         GemmConfig(tokens is not None, b_transposed=transposed, **choices),
     )
@@ -124,7 +126,7 @@ def _pre_box_n(activation: Activation, act: Tensor) -> int:
 @backed_by(portable.slice_m)
 def slice_m(product: Product, table: Tensor, out: Tensor) -> Launch | None:
     _require(product.a, product.b, out, narrow=out.shape[1] <= NARROW)
-    stored = _STORED[out.dtype]
+    stored = STORED[out.dtype]
     boxes = ragged(out, CONSUMER_M, stored["held_n"])
     epilogue = _Epilogue(epilogues.begin_affine, epilogues.store, EpilogueArguments(product.bias), boxes)
     return _launch_slice_m(product, table, epilogue, **stored)
@@ -189,11 +191,10 @@ def _d_act(product: Product, table: Tensor, activation: Activation, *tensors: Te
 def slice_k(a: Tensor, b: Tensor, table: Tensor, to: Destination, tokens: Tensor | None) -> Launch | None:
     (groups, M, N), transposed, device = to.out.shape, to.out.stride(2) != 1, a.device
     _require(a, b, to.out, narrow=min(M, N) <= NARROW)
-    rows, gathered = (ragged(a, BLOCK_K, BLOCK_M), None) if tokens is None else (None, _gathered(a, tokens))
+    rows, gathered = (ragged(a, BLOCK_K, BLOCK_M), None) if tokens is None else (None, gather_of(a, tokens))
     tiles, mean_k = cdiv(M, BLOCK_M) * cdiv(N, BLOCK_N), b.shape[0] // groups
-    late = mean_k >= 1024 and tiles >= 2 * card(device).processors
-    schedule = _schedule(mean_k, late) if to.add is None else int(Schedule.STATIC)  # skipped tiles never draw
-    stored = _STORED[to.out.dtype]
+    schedule = slice_k_schedule(mean_k, tiles, device, to.add)
+    stored = STORED[to.out.dtype]
     arguments = EpilogueArguments(factor=None if to.factor == 1 else float(to.factor))
     boxes = stacked(to.out, CONSUMER_M, stored["held_n"], transposed)
     return _launch(

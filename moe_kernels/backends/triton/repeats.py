@@ -7,12 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from moe_kernels.backends.multiprocessors import usable_multiprocessors
-from moe_kernels.backends.protocol import Destination, Product
+from moe_kernels.backends.protocol import Destination, Partners, Product, ScaledProduct
 from moe_kernels.backends.triton.launch import Launch, rehearsal
+from moe_kernels.quant.e4m3 import Scaled
 from moe_kernels.quant.encoded import Encoded
 
 _MOST = 2048  # launches that one function remembers
-_HOLDERS = Product, Destination, Encoded, tuple
+_HOLDERS = {Product, Destination, Encoded, ScaledProduct, Scaled, Partners, tuple}
 
 
 def _identify(values: Iterable[Any], key: list) -> list:

@@ -31,7 +31,8 @@ class TritonFp8:
     def slice_k(
         self, a: Scaled, b: Scaled, groups: Groups, to: Destination, tokens: Tensor | None = None
     ) -> None:
-        pair = transpose_pair(a, b, tokens, groups.table, to.out.shape[0], to.factor)
-        if to.out.stride(2) != 1:  # the operands now lie alike, so swapping them transposes the result
-            pair, to = pair._replace(a=pair.b, b=pair.a), to._replace(out=to.out.mT)
-        self.matmuls.slice_k(pair, groups.table, to.out, to.add)
+        out = to.out
+        left, right, scales = transpose_pair(a, b, tokens, groups.table, out.shape[0], to.factor)
+        if out.stride(2) != 1:  # the operands now lie alike, so swapping them transposes the result
+            left, right, out = right, left, out.mT
+        self.matmuls.slice_k(left, right, scales, groups.table, out, to.add)

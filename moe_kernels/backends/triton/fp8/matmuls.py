@@ -6,7 +6,7 @@ from torch import Tensor
 
 from moe_kernels.backends.protocol import ScaledProduct
 from moe_kernels.backends.triton.fp8.numbers import promoted_add
-from moe_kernels.backends.triton.fp8.transpose import Transposed, block_of
+from moe_kernels.backends.triton.fp8.transpose import block_of
 from moe_kernels.backends.triton.gemm.scheduler import (
     BLOCK_M,
     group_rows,
@@ -88,13 +88,12 @@ def _slice_m_kernel(
     store_tile(out, rows, columns, acc, (rows < end)[:, None] & (columns < N)[None, :])
 
 
-def slice_k(pair: Transposed, table: Tensor, out: Tensor, add: Tensor | None) -> None:
-    """Write each group's product to `out`, or add it where `add` is set."""
+def slice_k(a: Tensor, b: Tensor, scales: Tensor, table: Tensor, out: Tensor, add: Tensor | None) -> None:
+    """Write each group's product of a `Transposed` pair to `out`, or add it where `add` is set."""
     groups, height, width = out.shape
     programs = groups * cdiv(height, _BLOCK.value) * cdiv(width, _BLOCK.value)
-    launch(
-        _slice_k_kernel, out.device, programs, (*pair, view(out), add, table, height, width), **_options(out)
-    )
+    arguments = a, b, scales, view(out), add, table, height, width
+    launch(_slice_k_kernel, out.device, programs, arguments, **_options(out))
 
 
 @triton.jit(do_not_specialize_on_alignment=["add"])

@@ -3,7 +3,7 @@
 So each group's rows are copied, transposed, into blocks `[width, 128]`, with zeros after its last row.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from moe_kernels.backends.triton.fp8.numbers import LEAST_SCALE, from_bits, power_above, to_bits
 from moe_kernels.backends.triton.gemm.scheduler import BLOCK_M, group_rows, most_row_tiles, slice_m_tile
-from moe_kernels.backends.triton.launch import cdiv, launch
+from moe_kernels.backends.triton.launch import Launch, cdiv, launch
 from moe_kernels.backends.triton.numerics import INTERPRETED
+from moe_kernels.backends.triton.repeats import repeated
 from moe_kernels.quant.e4m3 import Scaled
 
 _COLUMNS, _WARPS = 128, 4
@@ -37,16 +38,24 @@ def transpose_pair(
     a: Scaled, b: Scaled, tokens: Tensor | None, table: Tensor, groups: int, factor: float
 ) -> Transposed:
     """`a[tokens]` and `b`, with their rows' scales moved into the numbers as by `e4m3.balance`."""
-    rows, device = b.data.shape[0], table.device
+    rows = b.data.shape[0]
     factors, scales = table.new_empty((rows, 2), dtype=torch.float16), b.scales.new_empty(groups)
-    arguments = a.scales, b.scales, tokens, table, factors, scales, float(factor)
-    launch(_balance_kernel, device, groups, arguments, (1024,), num_warps=8)
+    _balance(groups, a.scales, b.scales, tokens, table, factors, scales, float(factor))
     blocks = rows // BLOCK_M.value + groups
     left, right = (x.data.new_empty((blocks, x.width, BLOCK_M.value)) for x in (a, b))
     programs = most_row_tiles(table) * (cdiv(a.width, _COLUMNS) + cdiv(b.width, _COLUMNS))
-    operands = a.data, b.data, left, right, tokens, factors, table, groups, a.width, b.width
-    launch(_transpose_kernel, device, programs, operands, (_COLUMNS,), num_warps=_WARPS)
+    _transpose(programs, a.data, b.data, left, right, tokens, factors, table, groups, a.width, b.width)
     return Transposed(left, right, scales)
+
+
+@repeated
+def _balance(programs: int, *arguments: Any) -> Launch | None:
+    return launch(_balance_kernel, arguments[0].device, programs, arguments, (1024,), num_warps=8)
+
+
+@repeated
+def _transpose(programs: int, *arguments: Any) -> Launch | None:
+    return launch(_transpose_kernel, arguments[0].device, programs, arguments, (_COLUMNS,), num_warps=_WARPS)
 
 
 @triton.jit
