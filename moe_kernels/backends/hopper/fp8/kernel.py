@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from moe_kernels.backends.hopper import producers
 from moe_kernels.backends.hopper.config import BLOCK_M, BLOCK_N, Problem, Tile
 from moe_kernels.backends.hopper.epilogues import Epilogue, EpilogueArguments, make_buffers
-from moe_kernels.backends.hopper.fp8.mainloop import BLOCK_K, Scales, consume
+from moe_kernels.backends.hopper.fp8.mainloop import FP8_BLOCK_K, Scales, consume
 from moe_kernels.backends.hopper.gather import Gathered
 from moe_kernels.backends.hopper.pipeline import (
     Pipeline,
@@ -28,7 +28,7 @@ from moe_kernels.backends.triton.fp8.transpose import block_of
 def _find_blocks(problem: Problem, index: gl.tensor, count: gl.tensor) -> gl.tuple:
     """Index -> itself or the next that has work, that tile, and its group's first block."""
     index, tile, start, end = find_slice_k(problem, index, count)
-    k_iters = gl.where(tile.k_iters > 0, gl.maximum(gl.cdiv(end - start, BLOCK_K), 1), 0)
+    k_iters = gl.where(tile.k_iters > 0, gl.maximum(gl.cdiv(end - start, FP8_BLOCK_K), 1), 0)
     first = gl.where(start < end, block_of(tile.group, start), -1)  # an empty group loads zeros from outside
     return index, Tile(k_iters, tile.group, tile.row, tile.end, tile.column), first
 
@@ -48,7 +48,7 @@ def _produce(
             draw_at = gl.where(problem.schedule == LATE, tile.k_iters - 1, tile.k_iters // 2)
             number += 1
             for i in range(tile.k_iters):
-                stage, full = acquire(pipeline, k_iter, BLOCK_K * (BLOCK_M + BLOCK_N))
+                stage, full = acquire(pipeline, k_iter, FP8_BLOCK_K * (BLOCK_M + BLOCK_N))
                 load_box(operands.b, (first + i, tile.column, 0), full, pipeline.b.index(stage))
                 load_box(operands.a, (first + i, tile.row, 0), full, pipeline.a.index(stage))
                 if i == draw_at:

@@ -33,7 +33,8 @@ from moe_kernels.backends.hopper.pipeline import (
 )
 from moe_kernels.backends.hopper.scheduler import no_tile
 
-BLOCK_K = gl.constexpr(128)
+# Not `BLOCK_K`: two values under one name would enter Triton's cache key in an order that varies by process.
+FP8_BLOCK_K = gl.constexpr(128)
 _HALF_N = gl.constexpr(BLOCK_N // 2)
 
 
@@ -59,7 +60,7 @@ def _operand(
     """Some rows of a stage, as E4M3. The producer loads them as 16-bit pairs."""
     PARTS: gl.constexpr = stages.shape[1] // ROWS
     blocks = reinterpret(
-        stages, gl.float8e4nv, [STAGES * PARTS, ROWS, BLOCK_K], swizzled(BLOCK_K, gl.float8e4nv)
+        stages, gl.float8e4nv, [STAGES * PARTS, ROWS, FP8_BLOCK_K], swizzled(FP8_BLOCK_K, gl.float8e4nv)
     )
     return blocks.index(PARTS * stage_and_phase(k_iter)[0] + PART)
 
