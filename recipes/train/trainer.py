@@ -1,8 +1,9 @@
 """The arithmetic of a run: a training step, the held-out loss and a sample. Every rank makes every call."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,8 @@ from moe_kernels.recipes.train.optimizer import allocate_moments, build_optimize
 from moe_kernels.recipes.train.placement import build_model
 from moe_kernels.recipes.train.ranks import Ranks
 from moe_kernels.recipes.train.replay import Figures, Replayed, suits_graph
+
+log = logging.getLogger(__name__)
 
 
 def matmul_dtype(config: TrainConfig, device: torch.device) -> torch.dtype:
@@ -55,8 +58,8 @@ class Trainer:
         with self._evaluating():
             for batch in batches:
                 for part in batch.tensor_split(min(self.config.accumulation, len(batch))):
-                    count = part[:, 1:].numel()
-                    total, tokens = total + count * self.ranks.sum(self._loss(part)).item(), tokens + count
+                    count, loss = part[:, 1:].numel(), self.ranks.sum(self._loss_beside_graph(part)).item()
+                    total, tokens = total + count * loss, tokens + count
         return total / (self.ranks.size * tokens)
 
     def sample(self, prompt: list[int], length: int, vocab_size: int, temperature: float) -> list[int]:
@@ -112,6 +115,16 @@ class Trainer:
         tokens = part.tensor_split(self.ranks.size)[self.ranks.rank].to(self.ranks.device, non_blocking=True)
         loss = F.cross_entropy(self._logits(tokens[:, :-1]).flatten(0, 1).float(), tokens[:, 1:].flatten())
         return loss * (len(tokens) * self.ranks.size / len(part))
+
+    def _loss_beside_graph(self, part: Tensor) -> Tensor:
+        """A CUDA graph keeps its memory between steps. If an evaluation needs that, the graph goes."""
+        if self.replayed:
+            with suppress(torch.OutOfMemoryError):
+                return self._loss(part)
+            log.info("no memory for an evaluation beside the CUDA graph: going on without the graph")
+            self.replayed = None
+            self.model.zero_grad()
+        return self._loss(part)
 
     def _load(self) -> Figures:
         if not (layers := routing_statistics(self.model, self.ranks.group).values()):

@@ -148,6 +148,21 @@ def test_a_cuda_graph_changes_no_bit_and_resumes_exactly(case, tmp_path, no_pict
     assert train(tmp_path / "parts", "--resume", *words)[3:] == whole[3:]
 
 
+@pytest.mark.gpu
+def test_a_cuda_graph_gives_way_to_an_evaluation_that_needs_its_memory(tmp_path, no_picture, monkeypatch):
+    plain, loss, refused = train(tmp_path / "plain"), Trainer._loss, []
+
+    def short_of_memory(trainer, part):
+        if trainer.replayed and not trainer.model.training:
+            refused.append(1)
+            raise torch.OutOfMemoryError
+        return loss(trainer, part)
+
+    monkeypatch.setattr(Trainer, "_loss", short_of_memory)
+    assert train(tmp_path / "graph", "--train.cuda_graph") == plain
+    assert refused == [1]
+
+
 @pytest.mark.parametrize("key", ["train.activation_checkpointing", "moe.low_memory"])
 def test_saving_memory_changes_no_loss(key, tmp_path, no_picture):
     common = "--router.jitter", 0.1, "--steps", 3
