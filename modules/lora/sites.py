@@ -138,7 +138,7 @@ class Site(NamedTuple):
 def find_sites(model: nn.Module) -> list[Site]:
     """Those of our experts modules, and of the ones that transformers' experts interface has marked."""
     check_model(model)
-    wrappers = {
+    wrappers: dict = {
         (module.get_base_layer(), module.parameter_name): module  # type: ignore[operator]
         for module in model.modules()
         if "parameter_name" in vars(module) and is_from(module, "peft")

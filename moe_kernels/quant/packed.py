@@ -65,8 +65,9 @@ class PackedWeight(Tensor):
 
     def with_records(self, records: Tensor, **changes: Any) -> "PackedWeight":
         """A weight like this one around other records. `changes` are arguments of the constructor."""
-        same = {"packing": self.packing, "dtype": self.dtype, "transposed": self.transposed}
-        return PackedWeight(records, **same | {"flat": self.dim() == 1} | changes)
+        same: dict = {"packing": self.packing, "dtype": self.dtype, "transposed": self.transposed}
+        same["flat"] = self.dim() == 1
+        return PackedWeight(records, **same | changes)
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:

@@ -49,7 +49,7 @@ def came_from_attach(config: Any, target: str) -> bool:
 
 def is_only_ours(config: Any) -> bool:
     """Whether the configuration adapts nothing else."""
-    targets = getattr(config, "target_parameters", None)
+    targets = getattr(config, "target_parameters", None) or ()
     return bool(targets) and not config.target_modules and all(came_from_attach(config, t) for t in targets)
 
 

@@ -111,8 +111,9 @@ def adopt(model: nn.Module) -> None:
                 rule for rule in used if not _converts(rule.reverse_transform(), names)
             ]
     for _, experts, _ in expert_weights(model):
-        if hasattr(experts, "config") and experts.config._experts_implementation not in (NAME, FP8_NAME):
-            experts.config._experts_implementation = NAME
+        config = getattr(experts, "config", None)
+        if config is not None and config._experts_implementation not in (NAME, FP8_NAME):
+            config._experts_implementation = NAME
 
 
 def _converts(rule: Any, names: Any) -> bool:
@@ -212,7 +213,7 @@ class _Job:
     def _read_dense(self, key: str, device: Any, dtype: torch.dtype) -> Tensor:
         weight = self.weights[key].read()
         if isinstance(weight, PackedWeight):
-            return weight.to(device).dequantize(dtype)
+            return weight.with_records(weight.records.to(device)).dequantize(dtype)
         if dtype.is_floating_point and weight.dtype not in DTYPES and weight.dim() > 1:
             raise ValueError(f"{key} is stored as {weight.dtype}, in a layout that is not supported")
         return weight.to(device, dtype, copy=True)  # or it would keep its whole file mapped

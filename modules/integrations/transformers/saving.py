@@ -91,7 +91,8 @@ def _as_first_saved(state_dict: dict, sites: list[Site]) -> dict:
         pair = {key: value for key, value in given.items() if key.startswith(f"{prefix}lora_")}
         if len(pair) != 2:
             raise ValueError(f"state_dict lacks {site.target}'s adapter, so what it learnt would be lost")
-        a, b = from_peft(*(whole(pair[key]) for key in sorted(pair)), site.wrapper.num_experts)
+        lora_a, lora_b = (whole(pair[key]) for key in sorted(pair))
+        a, b = from_peft(lora_a, lora_b, site.wrapper.num_experts)
         state |= {f"{site.name}.a": a.clone(), f"{site.name}.b": b.clone(memory_format=contiguous_format)}
         if any(parameter.requires_grad for parameter in site.parameters()):  # `Trainer` resumes by name
             state |= pair

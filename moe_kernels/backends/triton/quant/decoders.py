@@ -62,7 +62,7 @@ def decoder_of(stack: Encoded) -> Decoder | None:
 @triton.jit
 def matrix_of(stack: Packed, group: tl.tensor) -> Packed:
     """One matrix of the stack."""
-    parts = ()
+    parts = ()  # type: tuple
     for i in tl.static_range(len(stack.parts)):
         parts += (stack.parts[i] + group.to(tl.int64) * stack.strides[i],)
     return Packed(parts, stack.strides, stack.rows, stack.columns, stack.scale_shift)
@@ -113,7 +113,7 @@ def decode_tile(
 @triton.jit
 def _scale_e4m3(words: tl.tensor, scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Each word's 4 values, along two new axes of 2."""
-    values = ()
+    values = ()  # type: tuple
     for i in tl.static_range(2):
         if not INTERPRETED and cuda_capability_geq(8, 9):
             codes = (words >> 16 * i).to(tl.uint16)

@@ -149,7 +149,7 @@ def _multiply(
     inside &= work.real
     matrix, ks = matrix_of(b, work.group), tl.arange(0, CONFIG.block_k)
     K = b.columns if CONFIG.transposed else b.rows
-    pointers, accs = (), ()
+    pointers, accs = (), ()  # type: tuple, tuple
     for i in tl.static_range(PARTS):
         # Rows past the end repeat the last one and are never stored, which spares the loop a mask.
         rows = tl.minimum(_rows(work, i, CONFIG), work.end - 1)
@@ -165,7 +165,7 @@ def _multiply(
             y = y.T
         following = _place(matrix, work, columns, inside, k + CONFIG.block_k, CONFIG)
         scales = load_scales(matrix, following, WIDTH, DECODER)
-        sums = ()
+        sums = ()  # type: tuple
         for i in tl.static_range(PARTS):
             at = pointers[i] + tl.cast(k, tl.int64) * a.column_stride
             x = tl.load(at, work.real if CONFIG.even_k else work.real & (ks < K - k)[None, :], 0.0)
@@ -188,7 +188,7 @@ def _finished(accs: tl.tuple) -> tl.tuple:
     the wgmma is still reading its left operand from.
     """
     if not INTERPRETED and cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0):
-        read = ()
+        read = ()  # type: tuple
         for i in tl.static_range(len(accs)):
             read += (tl.inline_asm_elementwise("", "=f,0", [accs[i]], tl.float32, False, 1),)
         accs = read
