@@ -182,6 +182,7 @@ def _layer(shape: Shape) -> Work:
         dtype=shape.parameter_dtype,
     ).train(shape.backward)
     router = cast(TopKRouter, layer.router)
+    router.straight_through = False  # which the peers' router lacks
     router.selection_bias.normal_().mul_(shape.skew / shape.experts)
     x = randn(shape, shape.tokens, shape.hidden)
     gate_up, down, gate_up_bias, down_bias = layer.experts.tensors()
