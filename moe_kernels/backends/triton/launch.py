@@ -136,6 +136,7 @@ def launch(
                 key += tuple([descriptor and descriptor.type for descriptor in descriptors])
             if (jobs := rehearsal.get()) is not None:
                 if key not in _loaded:
+                    hash(kernel)  # here, since Triton 3.6's cache key depends on the order of hashing
                     jobs[key] = partial(
                         _compile, kernel, device, _all(descriptors, arguments, constants), options
                     )
