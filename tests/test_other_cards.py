@@ -22,9 +22,12 @@ pytestmark = pytest.mark.skipif(
 )
 
 AMPERE = """
-import sys, torch
+import sys, types, torch
+torch.cuda.init()
+torch.cuda.get_device_properties = lambda device=None: types.SimpleNamespace(
+    major=8, minor=0, multi_processor_count=108, shared_memory_per_block_optin=int(sys.argv[1]) * 1024
+)
 from moe_kernels.backends.triton import launch
-launch.card = lambda device: launch.DeviceProperties(80, 108, int(sys.argv[1]) * 1024)
 from moe_kernels import use_backend
 from tests.cases import check_step, make_case
 with use_backend("triton"):

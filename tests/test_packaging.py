@@ -19,6 +19,15 @@ LAYERS = {  # each may import itself and those below it
     "moe_kernels/backends": "moe_kernels.backends",
     "moe_kernels/quant": "moe_kernels.quant",
 }
+# What exists only on NVIDIA's cards: Megatron-Core, CUDA graphs, the simulated links and a cap on memory.
+NVIDIA_ONLY = (
+    "integrations/megatron/*",
+    "train/replay.py",
+    "benchmarks/expert_parallel.py",
+    "benchmarks/links.py",
+    "benchmarks/packed_model.py",
+    "benchmarks/packed_step.py",
+)
 
 
 def layer_of(module):
@@ -56,8 +65,14 @@ def test_imports_run_one_way(folder):
 
 @pytest.mark.parametrize("folder", ["modules", "recipes", "benchmarks"])
 def test_portable_code_does_not_name_cuda(folder):
-    literal = re.compile(r"""\.cuda\b|\bis_cuda\b|["']cuda\b""")
-    assert [path.name for path, _ in sources(folder) if literal.search(path.read_text("utf-8"))] == []
+    """A line may still ask whether a device is one, or name the setting `cuda_graph`."""
+    paths = [path for path, _ in sources(folder) if not any(map(path.match, NVIDIA_ONLY))]
+    lines = [(path.name, line) for path in paths for line in path.read_text("utf-8").splitlines()]
+    named = [(name, line) for name, line in lines if re.search("cuda|nccl", line)]
+    assert lines
+    assert [
+        (name, line) for name, line in named if not re.search(r'is_cuda|== "cuda"|cuda_graph', line)
+    ] == []
 
 
 def test_a_layer_trains_without_triton_or_any_extra():

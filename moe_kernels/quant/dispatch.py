@@ -1,5 +1,6 @@
 """What PyTorch's operators do to a `PackedWeight`. Those that keep it packed act on its records."""
 
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from moe_kernels.backends import warn_once
 from moe_kernels.quant.formats import FORMATS
 from moe_kernels.quant.layout import join_parts, read_layout, split_records
 
@@ -37,7 +37,8 @@ def dispatch(cls: type["PackedWeight"], op: Any, args: tuple, kwargs: dict) -> A
                 "lora.merge and lora.export"
             )
     if op is not aten.copy_.default:
-        warn_once("a packed weight is decoded whole, which is slow and takes the memory of a dense one")
+        message = "a packed weight is decoded whole, which is slow and takes the memory of a dense one"
+        warnings.warn(f"moe_kernels: {message}", stacklevel=1)  # one place, so Python shows it once
     args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
     return op(*args, **kwargs)
 

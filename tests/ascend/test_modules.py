@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -31,31 +30,6 @@ ROUTERS = [
     {"selection": "expert_choice"},
     {"round_to": 4},
 ]
-
-
-# What exists only on NVIDIA's cards: Megatron-Core, CUDA graphs, the simulated links and a cap on memory.
-NVIDIA_ONLY = (
-    "integrations/megatron/*",
-    "train/replay.py",
-    "benchmarks/expert_parallel.py",
-    "benchmarks/links.py",
-    "benchmarks/packed_model.py",
-)
-
-
-@pytest.mark.parametrize("folder", ["modules", "recipes", "benchmarks"])
-def test_no_source_names_cuda(folder):
-    """A line may still ask whether a device is one, or name the setting `cuda_graph`."""
-    sources = [path for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".toml")]
-    sources = [path for path in sources if not any(map(path.match, NVIDIA_ONLY))]
-    assert sources
-    found = [
-        f"{path.relative_to(ROOT)}:{number}"
-        for path in sources
-        for number, line in enumerate(path.read_text().splitlines(), 1)
-        if re.search("cuda|nccl", line) and not re.search(r'\.is_cuda|== "cuda"|cuda_graph', line)
-    ]
-    assert not found
 
 
 def train_step(layer, x, mask):
