@@ -169,7 +169,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("--devices", type=int, nargs="+", default=[8, 64, 256], choices=[2**n for n in range(11)])
     add("--node-gbs", type=float, default=360, help="GB/s that a device sends within its node")
     add("--network-gbs", type=float, default=40, help="GB/s that it sends to other nodes")
-    add("--chunks", type=int, nargs="+", default=[1, 2, 4], help="of the simulated steps")
+    add("--chunks", type=int, nargs="+", default=[1, 2, 3], help="of the simulated steps")
     add("--spare", type=int, nargs="+", default=[0, 16], help="multiprocessors that the matmuls leave free")
     add("--held", type=int, default=16, help="multiprocessors that a simulated transfer holds")
     add("--seconds", type=float, default=0.5, help="for each timing")

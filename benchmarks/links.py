@@ -1,7 +1,8 @@
 """A stand-in for the links between GPUs: each all-to-all is a slow copy on a stream of its own.
 
 Like NCCL's, its kernel holds whole multiprocessors for as long as the transfer lasts, and cannot start before
-they are free. The other ranks mirror this one: each sends what it is sent.
+they are free. The stream has high priority, as NCCL's has under `TORCH_NCCL_HIGH_PRIORITY=1`. The other ranks
+mirror this one: each sends what it is sent.
 """
 
 from collections.abc import Iterator
@@ -61,7 +62,7 @@ class Links:
     blocking: bool = False
     fp8: bool = False
     nanoseconds: int = 0  # of all transfers so far
-    stream: torch.cuda.Stream = field(default_factory=torch.cuda.Stream)
+    stream: torch.cuda.Stream = field(default_factory=lambda: torch.cuda.Stream(priority=-1))
     first_experts: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
 
     def all_to_all(

@@ -19,13 +19,15 @@ class Peers(NamedTuple):
     ranks: int
     chunks: int
     bound: int  # each rank gets this many rows, with padding; 0 for just those that it needs
-    middle: int = 2  # the inner chunks over the outer two, whose first or last trip no work hides
 
     def cut(self, rows: Count, chunk: int) -> Count:
-        """How many of a rank's `rows` lie before that chunk."""
+        """How many of a rank's `rows` lie before that chunk.
+
+        The chunks are as 1 : 2 : ... : 2 : 1, since no work hides the first trip or the last.
+        """
         if chunk in (0, self.chunks):
             return rows * (chunk > 0)
-        return rows * (1 + (chunk - 1) * self.middle) // (2 + (self.chunks - 2) * self.middle)
+        return rows * (2 * chunk - 1) // (2 * self.chunks - 2)
 
     def sizes(self, rows: int) -> list[int]:
         """How many of them lie in each chunk."""

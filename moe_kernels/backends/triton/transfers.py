@@ -10,7 +10,7 @@ from moe_kernels.backends.triton.launch import cdiv, launch, power_of_two
 from moe_kernels.backends.triton.views import Matrix, view
 
 _TILE = 1024  # pairs of a token and a rank
-_RUN_TIME = ["count", "experts", "ranks", "chunks", "bound", "middle", "width"]
+_RUN_TIME = ["count", "experts", "ranks", "chunks", "bound", "width"]
 
 
 def plan_transfers(expert_ids: Tensor, peers: Peers) -> Transfers:
@@ -78,7 +78,6 @@ def _place_kernel(
     ranks: tl.tensor,
     chunks: tl.tensor,
     bound: tl.tensor,
-    middle: tl.tensor,
     TOP_K: tl.constexpr,
     TILE: tl.constexpr,
     RANKS: tl.constexpr,
@@ -95,7 +94,7 @@ def _place_kernel(
 
     rows, before = tl.full([TILE, RANKS], -1, tl.int32), tl.zeros([RANKS], tl.int32)
     for chunk in range(chunks):
-        share = totals.to(tl.int64) * (1 + chunk * middle) // tl.maximum(2 + (chunks - 2) * middle, 1)
+        share = totals.to(tl.int64) * (2 * chunk + 1) // tl.maximum(2 * chunks - 2, 1)
         after = tl.where(chunk == chunks - 1, totals, share.to(tl.int32))  # as `Peers.cut`
         starts = tl.sum(before, 0) + tl.cumsum(after - before, 0) - (after - before)
         inside = (wanted > 0) & (places >= before[None, :]) & (places < after[None, :])
