@@ -127,7 +127,7 @@ GRAPHED = {
     "muon": ("--train.optimizer", "muon"),
     "capacity": ("--router.capacity_factor", 1.0, "--router.drop", "weight"),
     "sinkhorn and rounding": ("--router.selection", "sinkhorn", "--router.round_to", 4),
-    "expert choice": ("--router.selection", "expert_choice"),
+    "expert choice": ("--router.selection", "expert_choice", "--router.bias_step", 0),
     "quantile": ("--router.bias_rule", "quantile", "--router.bias_step", 0.1),
     "fused router": NO_BALANCE,
     "low memory": ("--moe.low_memory",),
