@@ -83,50 +83,50 @@ def _start(
 
 
 @gluon.jit
-def _add(acc: gl.tensor, partial: gl.tensor, scale: gl.tensor) -> gl.tensor:
-    """`acc + partial * scale`, pinned in place. The compiler would start the next sum first, and spill."""
-    code: gl.constexpr = "fma.rn.f32 $0, $2, $3, $1;"
-    return gl.inline_asm_elementwise(code, "=f,f,f,f", [acc, partial, scale], gl.float32, False, 1)
+def _add(acc: gl.tensor, partial: gl.tensor) -> gl.tensor:
+    """`acc + partial`, pinned in place. The compiler would start the next sum first, and spill.
+
+    The scales wait for the tile's end: a third register operand makes the additions outlast the other
+    consumer's MMA.
+    """
+    return gl.inline_asm_elementwise("add.f32 $0, $1, $2;", "=f,f,f", [acc, partial], gl.float32, False, 1)
 
 
 @gluon.jit
 def _halves(x: gl.tensor) -> gl.tuple:
     """The left and the right columns. No value leaves its register."""
-    N: gl.constexpr = x.shape[1] // 2
-    left, right = gl.split(x.reshape([CONSUMER_M, 2, N]).permute([0, 2, 1]))
-    left = gl.convert_layout(left, _layout(N), assert_trivial=True)
-    return left, gl.convert_layout(right, _layout(N), assert_trivial=True)
+    left, right = gl.split(x.reshape([CONSUMER_M, 2, _HALF_N]).permute([0, 2, 1]))
+    left = gl.convert_layout(left, _layout(_HALF_N), assert_trivial=True)
+    return left, gl.convert_layout(right, _layout(_HALF_N), assert_trivial=True)
 
 
 @gluon.jit
 def _whole(left: gl.tensor, right: gl.tensor) -> gl.tensor:
     """The inverse of `_halves`."""
-    N: gl.constexpr = 2 * left.shape[1]
-    joined = gl.join(left, right).permute([0, 2, 1]).reshape([CONSUMER_M, N])
-    return gl.convert_layout(joined, _layout(N), assert_trivial=True)
+    joined = gl.join(left, right).permute([0, 2, 1]).reshape([CONSUMER_M, BLOCK_N])
+    return gl.convert_layout(joined, acc_layout(BLOCK_N), assert_trivial=True)
 
 
 @gluon.jit
 def _promote(
     pipeline: Pipeline,
-    acc: gl.tuple,
-    scale: gl.tensor,
+    first: gl.tensor,
     start: gl.tensor,
     stop: gl.tensor,
     HALF: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> gl.tensor:
-    """Add the k-iterations from `start` to `stop`. Every barrier is met while a sum is in flight."""
-    left, right = acc
+    """`first` plus the k-iterations from `start` to `stop`. The barriers are met while a sum is in flight."""
+    left, right = _halves(first + 0.0)  # a copy, or ptxas finds no room for `partial` and serialises the MMAs
     _wait_until_full(pipeline, start, start < stop, CONFIG)
     for k_iter in range(start, stop):
         a = _operand(pipeline.a, k_iter, HALF, CONSUMER_M)
         partial = _start(pipeline, a, k_iter, 0, _HALF_N)
         release(pipeline, k_iter - 1, k_iter > start)
-        left = _add(left, warpgroup_mma_wait(0, deps=[partial]), scale)
+        left = _add(left, warpgroup_mma_wait(0, deps=[partial]))
         partial = _start(pipeline, a, k_iter, 1, _HALF_N)
         _wait_until_full(pipeline, k_iter + 1, k_iter + 1 < stop, CONFIG)
-        right = _add(right, warpgroup_mma_wait(0, deps=[partial]), scale)
+        right = _add(right, warpgroup_mma_wait(0, deps=[partial]))
     release(pipeline, stop - 1, start < stop)
     return _whole(left, right)
 
@@ -138,7 +138,7 @@ def _receive(
     """This consumer's half of a tile, and the rows of `a` that this thread has in it, or -1."""
     whole = receive(queue, number)
     tile = Tile(whole.k_iters, whole.group, whole.row + CONSUMER_M * HALF, whole.end, whole.column)
-    rows = tile.row + gl.arange(0, CONSUMER_M, gl.SliceLayout(1, _layout(_HALF_N)))
+    rows = tile.row + gl.arange(0, CONSUMER_M, gl.SliceLayout(1, acc_layout(BLOCK_N)))
     live = (rows < tile.end) & (tile.group < groups)
     return tile, gl.where(live, rows, -1) if scales.tokens is None else gl.load(
         scales.tokens + rows, live, -1
@@ -203,11 +203,9 @@ def consume(
             scale = gl.load(scales.a + sources, sources >= 0, 0.0)[:, None]
             column_scales = _load_column_scales(scales, tile, epilogue.problem)
         _store(epilogue, held_tile, held, EAGER, CONFIG)
-        left, right = _halves(warpgroup_mma_wait(0, deps=[first]))
+        first_sum = warpgroup_mma_wait(0, deps=[first])
         release(pipeline, k_iter, True)
-        halves = left * scale, right * scale
-        acc = _promote(pipeline, halves, scale, k_iter + 1, k_iter + tile.k_iters, HALF, CONFIG)
-        acc = gl.convert_layout(acc, acc_layout(BLOCK_N), assert_trivial=True)
+        acc = _promote(pipeline, first_sum, k_iter + 1, k_iter + tile.k_iters, HALF, CONFIG) * scale
         k_iter += tile.k_iters
         number += 1
         coming, sources = _receive(queue, number, scales, epilogue.problem.groups, HALF)
