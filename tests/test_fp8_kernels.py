@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from moe_kernels.backends import get_backend
-from moe_kernels.backends.protocol import Destination, ScaledProduct
+from moe_kernels.backends.protocol import Destination, Partners, ScaledProduct
+from moe_kernels.backends.reference.fp8 import ReferenceFp8
+from moe_kernels.experts.activations import resolve_activation
 from moe_kernels.quant import e4m3
 from tests.oracle import assert_close
 
@@ -26,7 +28,7 @@ def wide_range(*shape):
     return torch.randn(shape) * 2 ** (torch.rand(shape) * -20) * 2 ** (torch.rand(*shape[:-1], 1) * 40 - 20)
 
 
-@pytest.mark.parametrize("shape", [(70, 37), (3, 8208), (2, 48, 528)])
+@pytest.mark.parametrize("shape", [(70, 37), (3, 16400), (2, 48, 528), (2, 48, 1040)])
 @pytest.mark.parametrize("by_columns", [False, True])
 def test_casts_have_the_formats_bits(kernels, device, shape, by_columns):
     x = wide_range(*shape).bfloat16()
@@ -47,6 +49,20 @@ def test_a_scale_times_its_partner_is_a_power_of_two(kernels, device):
     assert_close(kernels.fp8.decode(got, torch.float32), x, 0.05)
 
 
+@pytest.mark.parametrize("width", [768, 16400])
+def test_the_activations_backward_is_cast_by_whole_rows(kernels, device, width):
+    d, pre, weights = torch.randn(5, width).bfloat16(), torch.randn(5, 2 * width).bfloat16(), torch.rand(5)
+    d[0, -1] = pre[1, -1] = 1000
+    scales, swiglu = wide_range(5, 1).abs(), resolve_activation("swiglu")
+    want = ReferenceFp8().d_act(d, pre, weights, swiglu, Partners(scales, scales, None))
+    d, pre, weights, scales = (x.to(device) for x in (d, pre, weights, scales))
+    got = kernels.fp8.d_act(d, pre, weights, swiglu, Partners(scales, scales, None))
+    for cast, wanted in zip(got[:2], want[:2], strict=True):
+        assert torch.equal(cast.scales.cpu(), wanted.scales)
+        assert (cast.data.cpu() != wanted.data).float().mean() < 2e-3  # the sigmoid's last bits flip a few
+    assert_close(got[2], want[2], 1e-4)
+
+
 def test_a_product_has_its_scales_adapter_and_bias(kernels, device):
     tokens, ends = torch.randint(20, (150,), dtype=torch.int32), torch.tensor([7, 7, 150])
     a, b = (e4m3.encode(torch.randn(*rows, 144) * torch.rand(*rows, 1)) for rows in ((20,), (3, 40)))
@@ -65,11 +81,11 @@ def test_a_product_has_its_scales_adapter_and_bias(kernels, device):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_weight_gradient_is_added_to_what_is_there(kernels, device, dtype):
     tokens, ends = torch.randint(20, (200,), dtype=torch.int32), torch.tensor([3, 3, 3, 190])
-    a = e4m3.encode(torch.randn(20, 40) * 2 ** torch.arange(20.0)[:, None])
-    b = e4m3.encode(torch.randn(200, 24), a.scales[tokens])
+    a = e4m3.encode(torch.randn(20, 264) * 2 ** torch.arange(20.0)[:, None])
+    b = e4m3.encode(torch.randn(200, 520), a.scales[tokens])
     left, right = (e4m3.numbers(x.data, x.width).double() * x.scales for x in (a, b))
     parts = zip(left[tokens].tensor_split(ends)[:4], right.tensor_split(ends), strict=False)
-    before, add = (torch.randn(4, 40, 24) * 1e5).to(dtype), torch.tensor([False, True, False, True])
+    before, add = (torch.randn(4, 264, 520) * 1e5).to(dtype), torch.tensor([False, True, False, True])
     want = torch.stack([0.5 * x.T @ y for x, y in parts]) + before * add[:, None, None]
 
     a, b = moved(a, device), moved(b, device)

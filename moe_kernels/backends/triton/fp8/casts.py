@@ -1,7 +1,7 @@
 """The casts to E4M3, with the activation and its backward inside them. Memory bandwidth bounds them.
 
 A scale needs its whole row. A program keeps the first block of its rows in registers, and goes over any
-further blocks twice: for the largest magnitude, and then, mostly out of L2, to round them.
+further blocks twice: for the largest magnitude, and then to round them.
 """
 
 from functools import cache
@@ -32,15 +32,22 @@ class Blocks(NamedTuple):
     columns: int
     several: bool
     warps: int
-    stages: int = 1
 
 
 @cache
-def _choose_blocks(width: int, per_thread: int, by_columns: bool) -> Blocks:
-    """`by_columns`: the input's columns are contiguous, so a block needs enough rows to fill a load."""
-    columns = min(power_of_two(width), 512 if by_columns else 512 * per_thread)
-    rows = 32 if by_columns or INTERPRETED else max(128 * per_thread // columns, 1)
-    return Blocks(rows, columns, width > columns, min(max(rows * columns // (32 * per_thread), 4), 16))
+def _choose_blocks(width: int, by_columns: bool = False) -> Blocks:
+    """Sixteen numbers a thread, and whole rows where they fit.
+
+    Args:
+        by_columns: the input's columns are contiguous, so a block needs enough rows to fill a load.
+    """
+    if by_columns and 1024 < width <= 2048:  # the widest whose rows the registers still hold
+        return Blocks(16, 2048, False, 8)
+    columns = min(power_of_two(width), 512 if by_columns else 16384)
+    rows = 32 if by_columns or INTERPRETED else max(2048 // columns, 1)
+    return Blocks(
+        rows, columns, width > columns, min(max(rows * columns // 512, 4), 16 if by_columns else 32)
+    )
 
 
 def _new_scaled(like: Tensor, rows: list[int], width: int) -> Scaled:
@@ -114,7 +121,7 @@ def _encode(
 ) -> Launch | None:
     shape, strides = x.shape, x.stride()
     count, width = shape[-2], out.width
-    blocks = _choose_blocks(width, 16 // activation.parts, strides[-1] != 1)
+    blocks = _choose_blocks(width, strides[-1] != 1)
     stack, matrices = (shape[0], Stack(x, *strides)) if len(shape) == 3 else (1, Stack(x, 0, *strides))
     arguments = matrices, partner, tokens, out.data, out.scales, count, width
     programs, multiple = stack * cdiv(count, blocks.rows), 1 if strides[-1] == 1 else gcd(count, 16)
@@ -144,7 +151,7 @@ def _encode_kernel(
     kept = activate(*_load_pre(matrix, rows, live, 0, width, ACT, BLOCKS), ACT)
     sizes = tl.abs(kept)
     if BLOCKS.several:
-        for first in tl.range(BLOCKS.columns, width, BLOCKS.columns, num_stages=BLOCKS.stages):
+        for first in range(BLOCKS.columns, width, BLOCKS.columns):
             value = activate(*_load_pre(matrix, rows, live, first, width, ACT, BLOCKS), ACT)
             sizes = tl.maximum(sizes, tl.abs(value))
 
@@ -153,7 +160,7 @@ def _encode_kernel(
     _store(out, out_rows, live, 0, width, kept * inverses)
     if BLOCKS.several:
         last = (width - 1) // BLOCKS.columns
-        for i in tl.range(last, num_stages=BLOCKS.stages):
+        for i in range(last):
             first = (last - i) * BLOCKS.columns  # backwards: L2 still holds the last ones
             value = activate(*_load_pre(matrix, rows, live, first, width, ACT, BLOCKS), ACT)
             _store(out, out_rows, live, first, width, value * inverses)
@@ -161,7 +168,7 @@ def _encode_kernel(
 
 def decode(x: Scaled, dtype: torch.dtype) -> Tensor:
     """See `Fp8Kernels.decode`."""
-    count, blocks = x.data.shape[0], _choose_blocks(x.width, 16, False)
+    count, blocks = x.data.shape[0], _choose_blocks(x.width)
     out = x.data.new_empty((count, x.width), dtype=dtype)
     arguments = view(x.data), x.scales, view(out), count, x.width
     launch(_decode_kernel, out.device, cdiv(count, blocks.rows), arguments, (blocks,), num_warps=blocks.warps)
@@ -207,7 +214,7 @@ def _d_act(
     data, scales = (d_pre, None) if isinstance(d_pre, Tensor) else d_pre[:2]
     inputs = view(d), view(pre), row_weights, *partners
     outputs = view(data), scales, view(weighted_act.data), weighted_act.scales, d_weights
-    blocks = _choose_blocks(width, 8, False)
+    blocks = _choose_blocks(width)
     arguments, programs = (*inputs, *outputs, count, width), cdiv(count, blocks.rows)
     return launch(_d_act_kernel, d.device, programs, arguments, (activation, blocks), num_warps=blocks.warps)
 

@@ -17,7 +17,7 @@ from moe_kernels.backends.triton.numerics import INTERPRETED
 from moe_kernels.backends.triton.repeats import repeated
 from moe_kernels.quant.e4m3 import Scaled
 
-_COLUMNS, _WARPS = 128, 4
+_COLUMNS, _WARPS = 256, 8
 
 
 class Transposed(NamedTuple):
@@ -138,18 +138,14 @@ def _copy_block(
     """Bytes move in words of four: each 4 x 4 square is transposed in registers, and then the words are."""
     block, row, end, column = place
     quads, word_columns = tl.arange(0, BLOCK_M // 4), column // 4 + tl.arange(0, COLUMNS // 4)
-    pitch, words = (width + 15) // 16 * 4, ()
+    pointer, pitch, words = data.to(tl.pointer_type(tl.uint32)), (width + 15) // 16 * 4, ()
     for i in tl.static_range(4):
         rows = row + 4 * quads + i
         sources = rows if tokens is None else tl.load(tokens + rows, rows < end, 0)
-        at = (
-            data.to(tl.pointer_type(tl.uint32))
-            + sources.to(tl.int64)[:, None] * pitch
-            + word_columns[None, :]
-        )
+        at = pointer + sources.to(tl.int64)[:, None] * pitch + word_columns[None, :]
         loaded = tl.load(at, (rows < end)[:, None] & (word_columns < pitch)[None, :], 0)
         words += (_shift(loaded, tl.load(factors + 2 * rows.to(tl.int64), rows < end, 0.0)[:, None]),)  # type: ignore
-    upper, lower = _swap(words[0], words[1], 8), _swap(words[2], words[3], 8)
+    upper, lower = _swap(words[0], words[1], 8), _swap(words[2], words[3], 8)  # type: ignore[misc]
     even, odd = _swap(upper[0], lower[0], 16), _swap(upper[1], lower[1], 16)
     squares = tl.join(tl.join(even[0], even[1]), tl.join(odd[0], odd[1])).reshape([BLOCK_M // 4, COLUMNS])
     columns = column + tl.arange(0, COLUMNS)
@@ -173,7 +169,14 @@ def _transpose_kernel(
 ) -> None:
     a_tiles = (a_width + COLUMNS - 1) // COLUMNS
     column_tiles = a_tiles + (b_width + COLUMNS - 1) // COLUMNS
-    row_tile, n = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
+    row_tiles, index = tl.num_programs(0) // column_tiles, tl.program_id(0)
+    if tokens is None:
+        row_tile, n = index // column_tiles, index % column_tiles
+    elif index < a_tiles * row_tiles:  # down the columns, so that L2 holds a token for its other experts
+        row_tile, n = index % row_tiles, index // row_tiles
+    else:
+        within, b_tiles = index - a_tiles * row_tiles, column_tiles - a_tiles
+        row_tile, n = within // b_tiles, a_tiles + within % b_tiles
     if row_tile >= tl.load(table):
         return
     group, row, end, _ = slice_m_tile(table, row_tile, 1)
