@@ -171,16 +171,17 @@ def test_a_kernel_that_triton_refuses_gives_way_to_the_portable_one(ordinary, mo
     assert ordinary.call_args.args[0].__name__ == "_slice_m_kernel"
 
 
-@pytest.mark.parametrize("options", [{}, {"low_memory": True}, {"bias": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"low_memory": True}, {"bias": True}, {"precision": "fp8"}], ids=str)
 @pytest.mark.parametrize("name", ["hopper", "triton"])
 def test_no_token_count_compiles_after_a_warm_up(monkeypatch, name, options):
     def step(tokens):
         x, weights = empty(tokens, 256).requires_grad_(), torch.empty(tokens, 2, requires_grad=True)
         ids = torch.zeros(tokens, 2, dtype=torch.int64)
-        out = expert_ffn(x, *matrices, ids, weights, **biases, low_memory="low_memory" in options)
+        out = expert_ffn(x, *matrices, ids, weights, **biases, **settings)
         out.backward(torch.empty_like(out))
 
     variants, matrices = set(), [empty(4, *shape).requires_grad_() for shape in ((256, 256), (256, 128))]
+    settings = {key: value for key, value in options.items() if key != "bias"}
     names = ("gate_up_bias", "down_bias") if "bias" in options else ()
     biases = {bias: empty(4, 256).requires_grad_() for bias in names}
     monkeypatch.setattr(launch, "_SHORT_PATH", False)

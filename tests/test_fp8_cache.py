@@ -15,12 +15,14 @@ from tests.test_fp8 import assert_same_bits, fp8
 def casts(device, monkeypatch):
     """A weak reference to each cast that is made of a weight."""
     name = backends.default_backend(device, e4m3.DTYPE)[0]
-    kernels = backends.get_backend(name, device, e4m3.DTYPE).fp8
+    kernels = backends.get_backend(
+        name, torch.empty(0, device=device).device, e4m3.DTYPE
+    ).fp8  # with its index
     made, encode = [], kernels.encode
 
     def watched(x, *rest):
         cast = encode(x, *rest)
-        if x.dim() == 3:
+        if x.dim() == 3 and len(x) > 1:  # a rehearsal has one expert
             made.append(weakref.ref(cast.data))
         return cast
 

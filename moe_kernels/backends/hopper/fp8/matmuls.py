@@ -45,7 +45,7 @@ def _launch(
 @backed_by(portable.slice_m)
 def slice_m(product: ScaledProduct, table: Tensor, out: Tensor) -> Launch | None:
     a, b, tokens, bias, low_a, low_b = product
-    if not (a.data.numel() and out.numel()):
+    if not a.data.numel():
         raise UnfitError
     # Bytes travel in pairs, under the dtype of the low-rank term, which shares their stages.
     pair = torch.float16 if out.dtype == torch.float16 else torch.bfloat16

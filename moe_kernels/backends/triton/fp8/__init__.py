@@ -25,7 +25,8 @@ class TritonFp8:
         if product.bias is not None:
             product = product._replace(bias=product.bias.contiguous())
         out = product.a.data.new_empty((product.rows, product.b.data.shape[1]), dtype=dtype)
-        self.matmuls.slice_m(product, groups.table, out)
+        if out.numel():
+            self.matmuls.slice_m(product, groups.table, out)
         return out
 
     def slice_k(
