@@ -194,3 +194,18 @@ def test_no_token_count_compiles_after_a_warm_up(monkeypatch, name, options):
             step(tokens)
             assert variants == warm, tokens
     assert len(warm) > 10
+
+
+@pytest.mark.skipif(not launch._SHORT_PATH, reason="this Triton always takes the ordinary path")
+def test_several_launches_are_repeated_in_their_order(stub):
+    @repeated
+    def fill_twice(x):
+        prepared.append(x)
+        return [launch.launch(fill, CPU, programs, (view(x), None, 5), (3,)) for programs in (2, 3)]
+
+    prepared, x = [], torch.empty(20, 16)
+    with stub_cuda.recording(stub, "") as launches:
+        for _ in range(6):
+            fill_twice(x)
+    assert [sizes[0] for sizes in launches] == [2, 3] * 6
+    assert len(prepared) == 3  # to compile, to be seen, and to be recorded

@@ -40,8 +40,16 @@ def _addresses(values: Iterable[Any]) -> set[int]:
     return found
 
 
-def repeated(function: Callable[..., Launch | None]) -> Callable[..., Launch | None]:
-    """Decorate a function that does nothing but launch a kernel, and returns what `launch` did.
+def _repeater(launches: list[Launch], given: tuple) -> Callable[[], bool] | None:
+    known = _addresses(given)
+    if not all(_addresses(made.arguments) | made.described_addresses() <= known for made in launches):
+        return None
+    steps = [made.repeater() for made in launches]
+    return steps[0] if len(steps) == 1 else lambda: all(step() for step in steps)
+
+
+def repeated(function: Callable[..., Launch | list[Launch | None] | None]) -> Callable[..., Any]:
+    """Decorate a function that does nothing but launch kernels, and returns what `launch` did, or a list.
 
     A launch that reads a temporary, such as a contiguous copy of an argument, is never repeated. A function
     whose launch depends on a setting of torch's returns None.
@@ -49,18 +57,20 @@ def repeated(function: Callable[..., Launch | None]) -> Callable[..., Launch | N
     repeats: dict[tuple, Callable[[], bool] | None] = {}
 
     @wraps(function)
-    def run(*given: Any) -> Launch | None:
+    def run(*given: Any) -> Any:
         key = tuple(_identify(given, [usable_multiprocessors(2**20)]))
         if (repeat := repeats.get(key)) is not None and rehearsal.get() is None and repeat():
             return None
-        if (made := function(*given)) is None:
+        made = function(*given)
+        launches: list = made if isinstance(made, list) else [made]
+        if not all(launches):
             return None
         if key not in repeats:  # what comes only once is not worth preparing
             if len(repeats) >= _MOST:
                 repeats.clear()
             repeats[key] = None
-        elif _addresses(made.arguments) | made.described_addresses() <= _addresses(given):
-            repeats[key] = made.repeater()
+        else:
+            repeats[key] = _repeater(launches, given)
         return made
 
     return run

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moe_kernels.backends.protocol import Plan
 from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, compile_ahead, launch
+from moe_kernels.backends.triton.repeats import repeated
 from moe_kernels.backends.triton.sort.bitonic import WARPS
 from moe_kernels.backends.triton.sort.radix import MAX_BITS, MIN_BITS, count_tile, place_tile, scan_table
 
@@ -84,7 +85,7 @@ def plan(expert_ids: Tensor, num_experts: int) -> Plan:
     if num_experts not in _compiled:
         _compiled.add(num_experts)
         compile_ahead(lambda: plan(expert_ids, num_experts))
-    slots, device = expert_ids.numel(), expert_ids.device
+    slots = expert_ids.numel()
     tiles, bins = cdiv(slots, 1 << _LOG_TILE), 1 << max(MIN_BITS, num_experts.bit_length())
     order = expert_ids.new_empty(slots, dtype=torch.int32)
     new = order.new_empty
@@ -92,10 +93,15 @@ def plan(expert_ids: Tensor, num_experts: int) -> Plan:
     if slots == 0:
         result.group_ends.zero_()
         return result
-    table = new(bins * tiles)
-    arguments = expert_ids, slots, expert_ids.shape[1], *expert_ids.stride(), num_experts, table
-    constants = bins, _LOG_TILE
-    launch(plan_count_kernel, device, tiles, arguments, constants, num_warps=WARPS)
-    scanned = scan_table(table, 0, 1, tiles, bins)
-    launch(plan_place_kernel, device, tiles, (*arguments, scanned, *result), constants, num_warps=WARPS)
+    _place(expert_ids, new(bins * tiles), tiles, bins, *result)
     return result
+
+
+@repeated
+def _place(ids: Tensor, table: Tensor, tiles: int, bins: int, *result: Tensor) -> list:
+    arguments = ids, ids.numel(), ids.shape[1], *ids.stride(), len(result[-1]), table
+    device, constants = ids.device, (bins, _LOG_TILE)
+    counted = launch(plan_count_kernel, device, tiles, arguments, constants, num_warps=WARPS)
+    scans = scan_table(table, 0, 1, tiles, bins)
+    arguments += (len(scans), *result)
+    return [counted, *scans, launch(plan_place_kernel, device, tiles, arguments, constants, num_warps=WARPS)]

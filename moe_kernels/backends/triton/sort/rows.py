@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch
+from moe_kernels.backends.triton.repeats import repeated
 from moe_kernels.backends.triton.sort.bitonic import WARPS, sort_digits
 from moe_kernels.backends.triton.sort.radix import (
     MAX_BITS,
@@ -150,25 +151,34 @@ def sort_place_kernel(
 
 def _sort_long(keys: Tensor, rows: int, settings: tuple[int, ...], values: Tensor, indices: Tensor) -> None:
     """`settings` are the kernels' `length`, `key_bits`, `signed` and `descending`."""
-    device, (length, key_bits) = keys.device, settings[:2]
+    length, key_bits = settings[:2]
     bits = max(key_bits, MIN_BITS) if key_bits <= MAX_BITS else 8
     passes, tiles = cdiv(key_bits, bits) or 1, cdiv(length, 1 << _LOG_TILE)
     programs = rows * tiles
     ahead = passes > 1 and programs <= _AHEAD_TILES  # each pass counts for the next
-    constants = ahead, bits, _LOG_TILE
     table = keys.new_empty((passes if ahead else 1) * programs << bits, dtype=torch.int32)
     buffers = [(values, indices)]  # the passes write to these in turn, and the last one to the result
     if passes > 1:
         buffers.append((torch.empty_like(keys), indices.new_empty(cdiv(rows * length, 2))))
-    registers = 128 if ahead else 80  # 80 lets three programs share a multiprocessor
+    _run_passes(keys, table, settings, (rows, tiles, passes, bits), ahead, *buffers)
+
+
+@repeated
+def _run_passes(
+    keys: Tensor, table: Tensor, settings: tuple, sizes: tuple, ahead: bool, *buffers: tuple
+) -> list:
+    (rows, tiles, passes, bits), device, indices = sizes, keys.device, buffers[0][1]
+    programs, constants, made = rows * tiles, (ahead, bits, _LOG_TILE), []
+    limits: dict = {"num_warps": WARPS, "maxnreg": 128 if ahead else 80}  # 80 fits three programs on one SM
     for done in range(passes):
         arguments, target = (keys, *settings, done * bits, table), buffers[(passes - 1 - done) % 2]
         if done == 0 or not ahead:
-            launch(sort_count_kernel, device, programs, arguments, constants, num_warps=WARPS)
-        scanned = scan_table(table, done * programs if ahead else 0, rows, tiles, 1 << bits, passes)
-        arguments += (scanned, indices, *target)
-        launch(sort_place_kernel, device, programs, arguments, constants, num_warps=WARPS, maxnreg=registers)
+            made.append(launch(sort_count_kernel, device, programs, arguments, constants, num_warps=WARPS))
+        scans = scan_table(table, done * programs if ahead else 0, rows, tiles, 1 << bits, passes)
+        arguments += (len(scans), indices, *target)
+        made += [*scans, launch(sort_place_kernel, device, programs, arguments, constants, **limits)]
         keys, indices = target
+    return made
 
 
 def sort(keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
