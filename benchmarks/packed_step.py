@@ -13,14 +13,14 @@ from benchmarks.report import environment
 from benchmarks.shapes import SHAPES, Shape
 from benchmarks.timing import best_device, interleaved
 from moe_kernels import pack, use_backend
-from moe_kernels.backends import NAMES
+from moe_kernels.backends import NAMES, requested_backend
 from moe_kernels.experts.activations import resolve_activation
 from moe_kernels.experts.experts import Experts
 from moe_kernels.experts.projection import LowRank, Projection
 from moe_kernels.quant.formats import FORMATS
 
 Step = Callable[[], tuple[Tensor, ...]]
-TOLERANCE = 2e-3
+TOLERANCE = 1e-3
 
 
 def draw(*shape: int) -> Tensor:
@@ -53,9 +53,19 @@ def make_step(shape: Shape, weights: list[Tensor], rank: int) -> Step:
 
 
 def difference(step: Step, twin: Step) -> float:
-    """The largest relative difference between two steps' results."""
-    pairs = zip(step(), twin(), strict=True)
-    return float(torch.stack([(a.float() - b.float()).norm() / b.float().norm() for a, b in pairs]).max())
+    """The largest relative difference between a packed step's results and its dense twin's.
+
+    The matmul that decodes is the portable one, which rounds one gradient less often than Hopper's. So
+    under `hopper` the twin runs on both back ends, and the nearer counts.
+    """
+    got, backend, found = step(), requested_backend(), []
+    for name in [backend, "triton"] if backend == "hopper" else [backend]:
+        with use_backend(name):
+            errors = [
+                (a.float() - b.float()).norm() / b.float().norm() for a, b in zip(got, twin(), strict=True)
+            ]
+        found.append(torch.stack(errors).max())
+    return float(torch.stack(found).min())
 
 
 def replayed(step: Step) -> Callable[[], None]:

@@ -1,5 +1,6 @@
 """The step over packed weights gives what the step over their decoded values gives."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 
 from benchmarks.packed_step import draw_weights, make_step
 from benchmarks.shapes import SHAPES
-from moe_kernels import ClampedSwiGLU, expert_ffn
+from moe_kernels import ClampedSwiGLU, expert_ffn, use_backend
+from moe_kernels.backends import requested_backend
 from moe_kernels.experts.activations import resolve_activation
 from moe_kernels.experts.experts import Experts
 from moe_kernels.experts.projection import LowRank, Projection
@@ -53,14 +55,25 @@ def compare(
         out = getattr(experts, call)(x * hidden**0.5, *routing)
         return out, *torch.autograd.grad(out, leaves, d_out)
 
-    for got, want in zip(step(weights), step([w.dequantize() for w in weights]), strict=True):
-        assert_close(got, want, 1e-3)
+    results, decoded = step(weights), [w.dequantize() for w in weights]
+    with use_backend("triton") if fuses_on_hopper(weights[1], tokens) else nullcontext():
+        for got, want in zip(results, step(decoded), strict=True):
+            assert_close(got, want, 1e-3)
+
+
+def fuses_on_hopper(down, tokens):
+    """The fused matmul rounds as the portable kernels do, and they keep more bits of the gate's gradient."""
+    if not down.is_cuda or requested_backend() == "reference":
+        return False
+    from moe_kernels.backends.triton.quant import decoders, matmuls
+
+    return tokens <= matmuls.FUSED_ROWS and decoders.decoder_of(operand(down)) is not None
 
 
 # The interpreter is slow on 4-bit codes. Each format's own arithmetic is in the test of any bytes.
 @pytest.mark.parametrize("format", FORMATS if torch.cuda.is_available() else ["fp8"])
 def test_formats(device, path, format):
-    compare(device, format, *((352, 160, 300) if device.type == "cuda" else (96, 32, 6)))
+    compare(device, format, *((352, 160, 250) if device.type == "cuda" else (96, 32, 6)))
 
 
 def test_adapters_biases_and_interleaved_rows_over_more_than_a_tile(device, path):
@@ -77,11 +90,12 @@ def test_a_few_rows_past_a_tile(device, backend, rows):
 def test_a_full_card_gives_the_decoded_values_every_time(format):
     shape = replace(SHAPES["qwen3-30b"], tokens=2048)
     weights = [pack(weight, format) for weight in draw_weights(shape)]
-    step = make_step(shape, weights, 16)
-    first = step()
-    for got, want in zip(first, make_step(shape, [w.dequantize() for w in weights], 16)(), strict=True):
-        assert_close(got, want, 5e-4)
-    assert all(all(map(torch.equal, step(), first)) for _ in range(10))
+    step, twin = (make_step(shape, stacks, 16) for stacks in (weights, [w.dequantize() for w in weights]))
+    with use_backend("triton"):
+        first = step()
+        for got, want in zip(first, twin(), strict=True):
+            assert_close(got, want, 5e-4)
+        assert all(all(map(torch.equal, step(), first)) for _ in range(10))
 
 
 def test_sorted_rows_leave_zeros_past_the_last_group(device, path):

@@ -6,6 +6,7 @@ the decoded weights are. It shares the dense kernels' scheduler and epilogues.
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -32,19 +33,8 @@ from moe_kernels.backends.triton.repeats import repeated
 from moe_kernels.backends.triton.views import Matrix, Stack, addresses
 from moe_kernels.quant.encoded import Encoded
 
-
-class FusedTiles(NamedTuple):
-    """A `BLOCK_M x block_n` tile, `block_k` deep in each of `stages` buffers."""
-
-    block_n: int = 128
-    block_k: int = 64
-    tail: int = 32  # so many last rows of a group join the tile above: their own would decode it all again
-    warps: int = 4
-    stages: int = 3
-    maxnreg: int | None = None
-
-
-TILES = FusedTiles()
+BLOCK_N, BLOCK_K = tl.constexpr(128), tl.constexpr(64)
+TAIL = tl.constexpr(32)  # so many last rows of a group join the tile above: their own would decode it again
 
 
 class FusedConfig(NamedTuple):
@@ -54,9 +44,6 @@ class FusedConfig(NamedTuple):
     even_k: bool  # BLOCK_K divides K
     paired: bool
     rank: int
-    block_n: int
-    block_k: int
-    tail: int
 
 
 class Work(NamedTuple):
@@ -81,19 +68,24 @@ def launch_fused(
         return None
     paired = epilogue is epilogues.up and activation is not None and activation.paired
     a, (groups, K, N), (terms, rank) = product.a, stack.shape, terms_of(product)
-    config = FusedConfig(stack.transposed, K % TILES.block_k == 0, paired, rank, *TILES[:3])
+    config = FusedConfig(stack.transposed, K % BLOCK_K.value == 0, paired, rank)
     sizes = groups, N // 2 if paired else N
     return launch(
         _fused_kernel,
         a.device,
-        most_row_tiles(table) * cdiv(N, TILES.block_n),
+        most_row_tiles(table) * cdiv(N, BLOCK_N.value),
         (operand(a), as_argument(stack), *terms, product.tokens, table, tensors, *sizes),
         (epilogue, activation, decoder_of(stack), config),
-        # Hopper's wgmma reads the rows from shared memory. Other cards need registers for them too.
-        num_warps=TILES.warps if card(a.device).capability // 10 == 9 else 8,
-        num_stages=TILES.stages,
-        maxnreg=TILES.maxnreg,
+        num_stages=3,
+        **_warps(a.device, epilogue),
     )
+
+
+def _warps(device: torch.device, epilogue: Any) -> dict[str, Any]:
+    """On Hopper two programs share a multiprocessor, so that one decodes while the other multiplies."""
+    if card(device).capability // 10 != 9:  # the rows need registers too
+        return {"num_warps": 8}
+    return {"num_warps": 8, "maxnreg": 128} if epilogue is epilogues.d_act else {"num_warps": 4}
 
 
 @triton.jit(do_not_specialize=["groups"], do_not_specialize_on_alignment=["tokens"])
@@ -115,16 +107,16 @@ def _fused_kernel(
 ) -> None:
     if CONFIG.paired:  # comes halved, so that the compiler knows what divides a half
         N *= 2
-    column_tiles = tl.cdiv(N, CONFIG.block_n)
+    column_tiles = tl.cdiv(N, BLOCK_N)
     if tl.program_id(0) >= tl.load(table) * column_tiles:
         return
     group, first_row, end, n = slice_m_tile(table, tl.program_id(0), column_tiles)
     start, left = group_rows(table, group)[0], end - first_row
     work = Work(group, group < groups, first_row, end, n, tl.cast(N, tl.int32))
     terms = Terms(bias, low_a, low_b)
-    if (left > BLOCK_M) & (left <= BLOCK_M + CONFIG.tail):
+    if (left > BLOCK_M) & (left <= BLOCK_M + TAIL):
         _multiply(a, b, terms, tokens, tensors, work, EPILOGUE, ACT, DECODER, CONFIG, 2)
-    elif (left > CONFIG.tail) | (first_row == start):  # otherwise these rows are the tail of a tile
+    elif (left > TAIL) | (first_row == start):  # otherwise these rows are the tail of a tile
         _multiply(a, b, terms, tokens, tensors, work, EPILOGUE, ACT, DECODER, CONFIG, 1)
 
 
@@ -143,27 +135,26 @@ def _multiply(
     PARTS: tl.constexpr,
 ) -> None:
     """A tile, and with two `PARTS` the tail under it."""
-    BLOCK_N: tl.constexpr = CONFIG.block_n
-    WIDTH: tl.constexpr = CONFIG.block_k if CONFIG.transposed else BLOCK_N  # of a tile as it is stored
+    WIDTH: tl.constexpr = BLOCK_K if CONFIG.transposed else BLOCK_N  # of a tile as it is stored
     columns, inside = tile_columns(work.n, work.N, CONFIG.paired, BLOCK_N)
     inside &= work.real
-    matrix, ks = matrix_of(b, work.group), tl.arange(0, CONFIG.block_k)
+    matrix, ks = matrix_of(b, work.group), tl.arange(0, BLOCK_K)
     K = b.columns if CONFIG.transposed else b.rows
     pointers, accs = (), ()  # type: tuple, tuple
     for i in tl.static_range(PARTS):
         # Rows past the end repeat the last one and are never stored, which spares the loop a mask.
-        rows = tl.minimum(_rows(work, i, CONFIG), work.end - 1)
+        rows = tl.minimum(_rows(work, i), work.end - 1)
         pointers += (addresses(a, rows if tokens is None else tl.load(tokens + rows, work.real, 0), ks),)
         accs += (tl.zeros([BLOCK_N, rows.shape[0]], tl.float32),)
 
     scales = load_scales(matrix, _place(matrix, work, columns, inside, 0, CONFIG), WIDTH, DECODER)
-    for k_iter in range(tl.maximum(tl.cdiv(K, CONFIG.block_k), 1)):  # a path round it serialises wgmma
-        k = k_iter * CONFIG.block_k
+    for k_iter in range(tl.maximum(tl.cdiv(K, BLOCK_K), 1)):  # a path round it serialises wgmma
+        k = k_iter * BLOCK_K
         place = _place(matrix, work, columns, inside, k, CONFIG)
         y = decode_tile(matrix, scales, place, WIDTH, DECODER, a.pointer.dtype.element_ty)
         if not CONFIG.transposed:
             y = y.T
-        following = _place(matrix, work, columns, inside, k + CONFIG.block_k, CONFIG)
+        following = _place(matrix, work, columns, inside, k + BLOCK_K, CONFIG)
         scales = load_scales(matrix, following, WIDTH, DECODER)
         sums = ()  # type: tuple
         for i in tl.static_range(PARTS):
@@ -173,7 +164,7 @@ def _multiply(
         accs = _finished(sums)
 
     for i in tl.static_range(PARTS - 1, -1, -1):  # the tail first, to free its registers
-        rows = _rows(work, i, CONFIG)
+        rows = _rows(work, i)
         live = rows < work.end
         tile = Tile(rows, live & work.real, work.n, work.N)
         acc = add_terms(accs[i].T, terms, work.group, tile, columns, inside, CONFIG.rank, "ieee")
@@ -196,9 +187,9 @@ def _finished(accs: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _rows(work: Work, PART: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
+def _rows(work: Work, PART: tl.constexpr) -> tl.tensor:
     """Of the tile, or of the tail."""
-    return work.first_row + PART * BLOCK_M + tl.arange(0, CONFIG.tail if PART else BLOCK_M)
+    return work.first_row + PART * BLOCK_M + tl.arange(0, TAIL if PART else BLOCK_M)
 
 
 @triton.jit
@@ -209,6 +200,6 @@ def _place(
     if CONFIG.transposed:
         place = columns, inside, k
     else:
-        rows = k + tl.arange(0, CONFIG.block_k)
-        place = rows, (rows < matrix.rows) & work.real, work.n * CONFIG.block_n
+        rows = k + tl.arange(0, BLOCK_K)
+        place = rows, (rows < matrix.rows) & work.real, work.n * BLOCK_N
     return place

@@ -46,7 +46,7 @@ class PackedMatmuls(NamedTuple):
 
     def d_act(self, product: Product, table: Tensor, activation: Activation, *tensors: Tensor) -> Tensor:
         if self._fuses(product):
-            column_tiles = cdiv(self.stack.shape[2], fused.TILES.block_n)
+            column_tiles = cdiv(self.stack.shape[2], fused.BLOCK_N.value)
             sums = product.a.new_empty(product.rows, column_tiles, dtype=torch.float32)
             weighted_act, d_pre, pre, row_weights = tensors
             outputs = weighted_act, pre, d_pre, row_weights, sums
