@@ -68,6 +68,8 @@ def main(argv: Sequence[str]) -> None:
     add("--cap", type=float, help="GiB that PyTorch's allocator may reserve")
     args = parser.parse_args(argv)
     require_positive(parser, args, "rank", "tokens", "steps")
+    if args.cap and not torch.cuda.is_available():
+        parser.error("--cap needs a CUDA device")
     print(", ".join(f"{key} {value}" for key, value in environment().items()))
     if args.cap:
         torch.cuda.set_per_process_memory_fraction(args.cap * 2**30 / torch.cuda.mem_get_info()[1])

@@ -102,6 +102,8 @@ def main(argv: Sequence[str]) -> None:
     add("--seconds", type=float, default=0.01 if tiny else 0.3, help="timed in a turn")
     args = parser.parse_args(argv)
     require_positive(parser, args, "tokens", "rank", "rounds", "seconds")
+    if args.graph and not torch.cuda.is_available():
+        parser.error("--graph needs a CUDA device")
     print(", ".join(f"{key} {value}" for key, value in environment().items()))
     shapes = [replace(SHAPES[args.shape], tokens=tokens).shrunk(64 if tiny else 1) for tokens in args.tokens]
     dense = draw_weights(shapes[0])
