@@ -115,12 +115,11 @@ def test_the_shared_expert_equals_torchs_linears(backend, device):
 
 def test_the_task_teaches_a_top_1_router(device):
     """Frozen experts, of which each is right for one cluster of tokens."""
-    layer = MoELayer(H, I, 4, 1, router=TopKRouter(H, 4, 1, balance_loss=0), device=device).to(device)
-    cluster, optimizer = (
-        torch.arange(64, device=device) % 4,
-        torch.optim.Adam(layer.router.parameters(), 0.05),
-    )
-    x = torch.randn(4, H, device=device)[cluster] + 0.1 * torch.randn(64, H, device=device)
+    torch.manual_seed(1)  # and drawn on the CPU: one start in five ends in a local optimum
+    layer = MoELayer(H, I, 4, 1, router=TopKRouter(H, 4, 1, balance_loss=0)).to(device)
+    optimizer = torch.optim.Adam(layer.router.parameters(), 0.05)
+    cluster = torch.arange(64, device=device) % 4
+    x = (torch.randn(4, H).repeat(16, 1) + 0.1 * torch.randn(64, H)).to(device)
     target = layer.requires_grad_(False).experts(x, cluster[:, None], x.new_ones(64, 1))
     layer.router.requires_grad_()
     assert (layer.router(x).expert_ids[:, 0] == cluster).float().mean() < 0.6

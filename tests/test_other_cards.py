@@ -23,7 +23,8 @@ pytestmark = pytest.mark.skipif(
 
 AMPERE = """
 import sys, types, torch
-torch.cuda.init()
+real = torch.cuda.get_device_capability()
+torch.cuda.get_device_capability = lambda device=None: real  # Triton assembles for this one
 torch.cuda.get_device_properties = lambda device=None: types.SimpleNamespace(
     major=8, minor=0, multi_processor_count=108, shared_memory_per_block_optin=int(sys.argv[1]) * 1024
 )
