@@ -55,6 +55,10 @@ def pytest_collection_finish():
 @pytest.fixture
 def backend(request):
     """Run the test once under each back end; the value is its name."""
+    if request.node.get_closest_marker("fp8") and (
+        reason := unsupported_reason(request.param, DEVICE, torch.float8_e4m3fn)
+    ):
+        pytest.skip(reason)
     with use_backend(request.param):
         yield request.param
 

@@ -12,6 +12,8 @@ from tests.cases import make_case, poison_free_memory, run_step, trained
 from tests.oracle import activate, assert_close, expert_loop
 from tests.test_step import by_sorted_rows, experts_of, full_case, merged_loop, routed
 
+pytestmark = pytest.mark.fp8
+
 LIMIT = 7e-2  # against exact arithmetic
 SMALL_LIMIT = 0.11  # a few hundred numbers scatter round that
 SAME = 2e-2  # against the reference back end: a last bit of difference can flip a later rounding

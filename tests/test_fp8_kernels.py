@@ -10,6 +10,8 @@ from moe_kernels.experts.activations import resolve_activation
 from moe_kernels.quant import e4m3
 from tests.oracle import assert_close
 
+pytestmark = pytest.mark.fp8
+
 
 @pytest.fixture
 def kernels(backend, device):

@@ -31,7 +31,9 @@ def install():
     DefaultDeviceType.set_device_type("cpu")
     patch.setattr(inspect.getmodule(torch.optim.Optimizer), "_get_foreach_kernels_supported_devices", list)
     for name, kernel in inspect.getmembers(ascend.AscendBackend, inspect.isfunction):
-        patch.setattr(ascend.AscendBackend, name, under_npu_rules(kernel))
+        static = isinstance(inspect.getattr_static(ascend.AscendBackend, name), staticmethod)
+        wrapped = under_npu_rules(kernel)
+        patch.setattr(ascend.AscendBackend, name, staticmethod(wrapped) if static else wrapped)
 
 
 def pytest_configure():
