@@ -74,11 +74,12 @@ def test_backward_runs_on_the_back_end_of_its_forward(low_memory):
 
 
 @pytest.mark.gpu
-def test_sizes_that_the_hopper_kernel_cannot_take_give_one_warning(fresh, device):
+@pytest.mark.parametrize(("ffn", "cause"), [(32, "multiples of 8"), (5, "multiple of 32")])
+def test_sizes_that_the_hopper_kernel_cannot_take_give_one_warning(fresh, device, ffn, cause):
     if reason := backends.unsupported_reason("hopper", device, torch.float16):
         pytest.skip(reason)
-    with pytest.warns(UserWarning, match="multiples? of (8|32)") as caught:
-        check_step(make_case(device, torch.float16, hidden=37, ffn=5), tolerance=2e-3)
+    with pytest.warns(UserWarning, match=cause) as caught:
+        check_step(make_case(device, torch.float16, hidden=37, ffn=ffn), tolerance=2e-3)
     assert len([warning for warning in caught if "moe_kernels" in str(warning.message)]) == 1
 
 

@@ -78,14 +78,20 @@ def test_weight_offsets_past_int32(kernels, device):
         assert torch.equal(value[-len(want[name]) :], want[name]), name
 
 
+SUMS_BY_SLICE = pytest.mark.xfail(
+    reason="the batch decides where the slices end", raises=AssertionError, strict=True
+)
+
+
+@pytest.mark.parametrize("low_memory", [False, pytest.param(True, marks=SUMS_BY_SLICE)])
 @pytest.mark.parametrize("rank", [0, 16])
-def test_a_token_has_the_same_bits_in_any_batch(kernels, device, rank):
+def test_a_token_has_the_same_bits_in_any_batch(kernels, device, rank, low_memory):
     case = make_case(device, BF16, **MIDDLING, bias=True)
     projections = []
     for name in ("gate_up", "down"):
         a, b = case[name][:, :rank].contiguous(), case[name][:, :, :rank].contiguous()
         projections.append(Projection(case[name], case[f"{name}_bias"], LowRank(a, b) if rank else None))
-    experts = Experts(*projections, resolve_activation("swiglu"))
+    experts = Experts(*projections, resolve_activation("swiglu"), low_memory=low_memory)
 
     def output(tokens):
         return experts.routed(*(case[name][tokens] for name in ("x", "expert_ids", "weights")))

@@ -11,7 +11,7 @@ from tests.test_experts_gpu import MIDDLING, kernels  # noqa: F401
 from tests.test_fp8 import BF16, CLAMPED, assert_same_bits, check_against_reference, fp8
 from tests.test_step import by_sorted_rows, full_case, merged_loop, routed
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernels")]
+pytestmark = [pytest.mark.gpu, pytest.mark.fp8, pytest.mark.usefixtures("kernels")]
 
 
 @pytest.mark.parametrize(
