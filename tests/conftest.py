@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -72,3 +73,10 @@ def device():
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_tapes():
+    """A tape from an earlier test would go round whatever this one patches."""
+    if replay := sys.modules.get("moe_kernels.backends.triton.replay"):
+        replay._tapes.clear()

@@ -13,21 +13,13 @@ import triton.language as tl
 from moe_kernels import backends, expert_ffn, use_backend
 from moe_kernels.backends import hopper
 from moe_kernels.backends.hopper import fallback, matmuls
-from moe_kernels.backends.multiprocessors import spare_multiprocessors
 from moe_kernels.backends.protocol import Product
 from moe_kernels.backends.triton import launch
 from moe_kernels.backends.triton.gemm.scheduler import make_table
-from moe_kernels.backends.triton.repeats import repeated
 from moe_kernels.backends.triton.views import Matrix, view
 from tests import stub_cuda
 
 CPU = torch.device("cpu")
-
-
-@pytest.fixture(scope="module")
-def stub(tmp_path_factory):
-    triton.knobs.cache.dir = str(tmp_path_factory.mktemp("cache"))
-    return stub_cuda.install(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.fixture(autouse=True)
@@ -72,37 +64,9 @@ def test_the_short_path_hands_the_driver_the_same_bytes(stub, ordinary, make):
         run(), run(), first()
         assert ordinary.call_count == 1
         launch._loaded.clear()
-        with spare_multiprocessors(1):  # under which the launch is new, and so not repeated
-            run()
+        run()
     assert ordinary.call_count == 2
     assert launches[0] == launches[1] == launches[3] != launches[2]
-
-
-@pytest.mark.skipif(not launch._SHORT_PATH, reason="this Triton always takes the ordinary path")
-def test_a_repeated_launch_hands_the_driver_the_same_bytes_and_runs_no_python_of_ours(stub, monkeypatch):
-    run = matmul()
-    run()
-    (loaded,) = launch._loaded.values()
-    monkeypatch.setattr(matmuls, "launch", prepared := mock.Mock(wraps=launch.launch))
-    with stub_cuda.recording(stub, loaded.compiled.asm["ptx"]) as launches:
-        run(), run(), run(), run()
-        assert prepared.call_count == 2
-        with spare_multiprocessors(130):
-            run()
-    assert launches[:4] == [launches[0]] * 4
-    assert (launches[0][0], launches[4][0]) == (8, 2)  # programs
-
-
-def test_a_launch_that_reads_a_temporary_is_prepared_every_time():
-    @repeated
-    def fill_a_copy(x):
-        copies.append(x.clone())
-        return launch.launch(fill, CPU, 1, (view(copies[-1]), None, 5), (3,))
-
-    copies, x = [], torch.empty(20, 16)
-    for _ in range(5):
-        fill_a_copy(x)
-    assert len(copies) == 5
 
 
 @pytest.mark.skipif(not launch._SHORT_PATH, reason="this Triton always takes the ordinary path")
@@ -194,18 +158,3 @@ def test_no_token_count_compiles_after_a_warm_up(monkeypatch, name, options):
             step(tokens)
             assert variants == warm, tokens
     assert len(warm) > 10
-
-
-@pytest.mark.skipif(not launch._SHORT_PATH, reason="this Triton always takes the ordinary path")
-def test_several_launches_are_repeated_in_their_order(stub):
-    @repeated
-    def fill_twice(x):
-        prepared.append(x)
-        return [launch.launch(fill, CPU, programs, (view(x), None, 5), (3,)) for programs in (2, 3)]
-
-    prepared, x = [], torch.empty(20, 16)
-    with stub_cuda.recording(stub, "") as launches:
-        for _ in range(6):
-            fill_twice(x)
-    assert [sizes[0] for sizes in launches] == [2, 3] * 6
-    assert len(prepared) == 3  # to compile, to be seen, and to be recorded

@@ -8,6 +8,7 @@ import subprocess
 import types
 from pathlib import Path
 
+import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -60,6 +61,13 @@ def install(folder):
         major=9, minor=0, multi_processor_count=132, shared_memory_per_block_optin=227 * 1024
     )
     return stub
+
+
+@pytest.fixture(scope="session")
+def stub(tmp_path_factory):
+    """For a run that loads this file as a plugin."""
+    triton.knobs.cache.dir = str(tmp_path_factory.mktemp("cache"))
+    return install(tmp_path_factory.mktemp("driver"))
 
 
 @contextlib.contextmanager

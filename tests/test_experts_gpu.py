@@ -78,12 +78,7 @@ def test_weight_offsets_past_int32(kernels, device):
         assert torch.equal(value[-len(want[name]) :], want[name]), name
 
 
-SUMS_BY_SLICE = pytest.mark.xfail(
-    reason="the batch decides where the slices end", raises=AssertionError, strict=True
-)
-
-
-@pytest.mark.parametrize("low_memory", [False, pytest.param(True, marks=SUMS_BY_SLICE)])
+@pytest.mark.parametrize("low_memory", [False, True])
 @pytest.mark.parametrize("rank", [0, 16])
 def test_a_token_has_the_same_bits_in_any_batch(kernels, device, rank, low_memory):
     case = make_case(device, BF16, **MIDDLING, bias=True)
@@ -102,6 +97,22 @@ def test_a_token_has_the_same_bits_in_any_batch(kernels, device, rank, low_memor
         assert torch.equal(output(tokens), whole[tokens]), count
         with torch.no_grad():
             assert torch.equal(output(tokens), whole[tokens]), count
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"bias": True}, {"low_memory": True}, pytest.param({"precision": "fp8"}, marks=pytest.mark.fp8)],
+    ids=str,
+)
+def test_a_replayed_step_has_the_bits_of_a_plain_one_on_new_tensors(kernels, device, monkeypatch, options):
+    from moe_kernels.backends.triton import replay
+
+    cases = [make_case(device, BF16, **MIDDLING, **options) for _ in range(6)]
+    d_outs = [torch.randn_like(case["x"]) for case in cases]
+    found = [run_step(*pair) for pair in zip(cases, d_outs, strict=True)]
+    assert sum(isinstance(tape, replay.Tape) for tape in replay._tapes.values()) >= 2
+    monkeypatch.setattr(replay, "launches_directly", lambda _: False)
+    assert all(map(same_bits, found, map(run_step, cases, d_outs)))
 
 
 def test_two_streams_share_nothing(kernels, device):

@@ -4,7 +4,7 @@ A slot is one of a token's K choices of expert, numbered t * K + k. Rows are the
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -138,6 +138,13 @@ class Backend(Protocol):
     def compile_ahead(self, work: Callable[[], object]) -> None:
         """Compile, side by side, the kernels that `work` would launch. None runs, so its results are void."""
 
+    def replay(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """`work(*arguments)`, or the same kernels as an earlier call with tensors that were laid out alike.
+
+        So `work` must do nothing but compute tensors from its arguments: tensors, dicts of them, and hashable
+        settings. It may empty the dicts.
+        """
+
     def sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
         """Sort each row of `keys [R, N]` stably: the values, and their int64 indices."""
 
@@ -164,7 +171,7 @@ class Backend(Protocol):
     ) -> Tensor:
         """The sum over k of `topk_weights[t, k] * rows[inverse[t, k]]`, skipping an index outside `rows`.
 
-        With `add_to`, a contiguous tensor of the sum's type, the sum is added to that and it is returned.
+        With `add_to`, a contiguous tensor of the sum's type, the sum goes on from that, which is returned.
         """
 
     def groups(self, group_ends: Tensor, rows: int, zero_rest: bool = False) -> Groups:

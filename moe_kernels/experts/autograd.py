@@ -1,137 +1,106 @@
 """The step's tie to autograd.
 
 Whatever traces the call sees `torch.library` ops. A plain call goes round the dispatcher, whose Python would
-set the pace of a short batch. Both keep their tensors by `_save` and get their gradients from `_gradients`.
+set the pace of a short batch. Both keep their tensors by `_save`, and run the same `passes`.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_kernels.backends.activation import Activation
-from moe_kernels.experts import sliced
-from moe_kernels.experts.fp8 import fake_cast, find_owners
-from moe_kernels.experts.rehearsal import rehearse
-from moe_kernels.experts.step import Options, Sinks, Step, Tensors, new_gradient
+from moe_kernels.backends.protocol import Plan
+from moe_kernels.experts import passes
+from moe_kernels.experts.fp8 import cached_casts, fake_cast, find_owners
+from moe_kernels.experts.passes import handed_on, kept_names
+from moe_kernels.experts.projection import GradientSink
+from moe_kernels.experts.step import Options, Tensors, kernels_for, new_gradient
 from moe_kernels.ops.checks import refuse_tangents
 from moe_kernels.ops.library import observed
-from moe_kernels.ops.permutation import as_matrix
-from moe_kernels.quant.e4m3 import Scaled
+from moe_kernels.ops.permutation import as_matrix, plan_op
+
+Sinks = dict[str, GradientSink]  # by the name of the weight whose gradient they take
 
 
 def run(tensors: Tensors, options: Options, sinks: Sinks) -> Tensor:
     """The result of the step, with its gradients."""
-    if sinks:
-        return _run_untraced(tensors, options, sinks)
-    if observed(*tensors.values()):
+    traced = observed(*tensors.values())
+    if traced and (ids := tensors.pop("expert_ids", None)) is not None:
+        plan = plan_op(ids, tensors["up.weight"].shape[0], options.backend)
+        tensors.update(zip(Plan._fields, plan, strict=True))
+    if traced and not sinks:
         return forward_op(list(tensors.values()), " ".join(tensors), *flatten(options))[0]
-    return _Untraced.apply((tensors, options, sinks), *tensors.values())
+    inputs = [tensor for name, tensor in tensors.items() if name != "expert_ids"]
+    return (_apply_untraced if traced else _Untraced.apply)((tensors, options, sinks), *inputs)
 
 
 @torch.compiler.disable  # a traced backward cannot write into a buffer of its caller's
-def _run_untraced(tensors: Tensors, options: Options, sinks: Sinks) -> Tensor:
-    return _Untraced.apply((tensors, options, sinks), *tensors.values())
+def _apply_untraced(*arguments: Any) -> Tensor:
+    return _Untraced.apply(*arguments)
 
 
-def kept_names(names: Collection[str], options: Options) -> list[str]:
-    """What the forward pass of a step with these tensors keeps."""
-    found = {"pre": "up.weight" in names and "down.weight" in names}
-    found |= {"up.low": "up.a" in names, "down.low": "down.a" in names}
-    return [name for name, made in found.items() if made and options.keep]
+def _save(ctx: Any, tensors: Tensors, options: Options) -> None:
+    """`tensors` are the step's inputs, and then what it has kept."""
+    ctx.names, ctx.options = [*tensors], options
+    ctx.save_for_backward(*tensors.values())
 
 
-def _forward(step: Step) -> list[Tensor]:
-    """The result, then what is kept."""
-    rehearse(step)
-    if step.options.low_memory:
-        return [sliced.forward(step)]
-    out, kept = step.forward()
-    return [out, *(kept[name] for name in kept_names(step.tensors, step.options))]
-
-
-def _save(ctx: Any, tensors: Tensors, options: Options, kept: Sequence[Tensor]) -> None:
-    ctx.names, ctx.options = [*tensors, *kept_names(tensors, options)], options
-    ctx.save_for_backward(*tensors.values(), *kept)
-
-
-def _handed_on(names: Collection[str], options: Options) -> list[str]:
-    """What the "down" stage hands to the "up" stage, besides the gradient of `pre`."""
-    if not options.fp8 or "up.weight" not in names:
-        return []
-    return ["d_pre_scales"] if "x_data" in names else ["d_pre_scales", "x_data", "x_scales"]
-
-
-def _backward_stage(stage: str, grad: Tensor, step: Step) -> Tensors:
-    """The wanted gradients that this stage gives. "down" gives that of `pre` too, and what it hands on."""
-    tensors = step.tensors
-    if stage == "sliced":
-        sliced.backward(step, grad)
-    elif stage == "up":
-        scales = tensors.get("d_pre_scales")
-        step.backward_up(grad if scales is None else Scaled(grad, scales, tensors["up.weight"].shape[1]))
-    else:
-        handed, d_pre = _handed_on(tensors, step.options), step.backward_down(grad)
-        if isinstance(d_pre, Scaled):
-            d_pre, tensors["d_pre_scales"], _ = d_pre
-        step.grads |= {"pre": d_pre} | {name: tensors[name] for name in handed}
-    return step.grads
-
-
-def _gradients(ctx: Any, d_out: Tensor, needs: Sequence[bool], stage: Callable[..., Tensors]) -> list:
-    """A gradient or None for each of the step's tensors. `stage` runs one stage, directly or as an op."""
+def _restore(ctx: Any, d_out: Tensor, needs: Sequence[bool]) -> tuple[Tensors, tuple[str, ...]]:
+    """The tensors of the backward pass, and the names of those whose gradients are wanted."""
     if torch.is_grad_enabled():
         raise RuntimeError(
             "expert_ffn has no second derivative: use permute and the grouped matmuls for that"
         )
     refuse_tangents(d_out=d_out)
-    tensors, names = dict(zip(ctx.names, ctx.saved_tensors, strict=True)), ctx.names[: len(needs)]
+    tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
     ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `pre` now lives in `tensors` alone
-    wanted = [name for name, needed in zip(names, needs, strict=True) if needed]
     grad = as_matrix(d_out)
-    if grad.stride(1) != 1 or not grad.stride(0):  # such as the expanded gradient of a sum
-        grad = grad.contiguous()
-    grads: Tensors = {}
-    if not ctx.options.keep:  # low memory, or a graph that was traced without gradients
-        grads = stage("sliced", grad, tensors, wanted)
-    else:
-        of_up = [name for name in wanted if name == "x" or name.startswith("up.")]
-        if "down.weight" in tensors:
-            handed = _handed_on(tensors, ctx.options)
-            grads = stage("down", grad, tensors, [name for name in wanted if name not in of_up])
-            grad = grads.pop("pre")
-            tensors.pop("pre", None)
-            tensors |= {name: grads.pop(name) for name in handed}
-        if of_up:
-            grads |= stage("up", grad, tensors, of_up) if "up.weight" in tensors else {"x": grad}
-    return [grads.get(name) for name in names]
+    spaced = grad.stride(1) != 1 or not grad.stride(0)  # such as the expanded gradient of a sum
+    tensors["grad"] = grad.contiguous() if spaced else grad
+    return tensors, tuple([name for name, needed in zip(ctx.names, needs, strict=False) if needed])
+
+
+@torch.no_grad()
+def _hand_over(gradient: Tensor, buffer: Tensor, add: bool) -> None:
+    (buffer.add_ if add else buffer.copy_)(gradient)
 
 
 class _Untraced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Tensors, Options, Sinks], *_: Tensor) -> Tensor:
         tensors, options, ctx.sinks = call
-        ctx.owners = find_owners(tensors, traced=False) if options.fp8 else None
-        step = Step(dict(tensors), options, owners=ctx.owners)  # what the step adds is not saved
-        out, *kept = _forward(step)
-        _save(ctx, tensors, options, kept)
-        ctx.groups = step.groups
+        kernels, given = kernels_for(tensors["x"], options), dict(tensors)
+        if options.fp8:
+            ctx.owners = find_owners(tensors, traced=False)
+            given |= cached_casts(kernels, tensors, ctx.owners, "forward")
+        out, kept, ctx.table = kernels.replay(passes.forward, given, options)
+        tensors.pop("expert_ids", None)
+        _save(ctx, tensors | kept, options)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple:  # type: ignore[override]
-        step = None
-
-        def stage(name: str, grad: Tensor, tensors: Tensors, wanted: list[str]) -> Tensors:
-            nonlocal step  # both stages get the same `tensors`
-            step = step or Step(tensors, ctx.options, (), ctx.sinks, ctx.groups, ctx.owners)
-            step.wanted, step.grads = wanted, {}
-            return _backward_stage(name, grad, step)
-
         if observed(d_out):  # such as a collective's result, which has no memory of its own
             d_out = d_out.clone()
-        return None, *_gradients(ctx, d_out, ctx.needs_input_grad[1:], stage)
+        options, needs, deliveries = ctx.options, ctx.needs_input_grad[1:], []
+        tensors, wanted = _restore(ctx, d_out, needs)
+        kernels, tensors["table"] = kernels_for(tensors["x"], options), ctx.table
+        if options.fp8:
+            tensors |= cached_casts(
+                kernels, tensors, ctx.owners, "both" if options.keep else "sliced", wanted
+            )
+        for name, sink in ctx.sinks.items():
+            deliveries.append((name, "defer" if sink.buffer is None else "add" if sink.add else "write"))
+            if sink.buffer is not None:
+                tensors[f"{name}.buffer"] = sink.buffer
+        grads = kernels.replay(passes.backward, tensors, options, wanted, tuple(deliveries))
+        for name, sink in reversed(ctx.sinks.items()):  # down's first
+            if (job := grads.pop(name, None)) is not None:
+                sink.defer(partial(_hand_over, job) if isinstance(job, Tensor) else job.deliver)
+        return None, *map(grads.get, ctx.names[: len(needs)])
 
 
 # An op takes the tensors as a list, their names as one string, and then the options one by one.
@@ -152,9 +121,11 @@ def unflatten(values: Sequence[Any], names: str, *flat: Any) -> tuple[dict[str, 
     )
 
 
-def _op_step(arguments: tuple, wanted: Collection[str] = ()) -> Step:
-    tensors, options = unflatten(*arguments)
-    return Step(tensors, options, wanted, owners=find_owners(tensors, traced=True) if options.fp8 else None)
+def _with_casts(tensors: Tensors, options: Options, stage: str, wanted: Collection[str] = ()) -> Tensors:
+    if not options.fp8:
+        return tensors
+    kernels, owners = kernels_for(tensors["x"], options), find_owners(tensors, traced=True)
+    return tensors | cached_casts(kernels, tensors, owners, stage, wanted)
 
 
 @torch.library.custom_op(
@@ -163,7 +134,10 @@ def _op_step(arguments: tuple, wanted: Collection[str] = ()) -> Step:
     schema=f"(Tensor[] tensors, str names, {_OPTIONS}) -> Tensor[]",
 )
 def forward_op(*arguments: Any) -> list[Tensor]:
-    return _forward(_op_step(arguments))
+    tensors, options = unflatten(*arguments)
+    replay = kernels_for(tensors["x"], options).replay
+    out, kept, _ = replay(passes.forward, _with_casts(tensors, options, "forward"), options)
+    return [out, *kept.values()]
 
 
 @forward_op.register_fake
@@ -185,7 +159,7 @@ def _(*arguments: Any) -> list[Tensor]:
 
 
 def _results(stage: str, wanted: str, names: Collection[str], options: Options) -> list[str]:
-    return wanted.split() + (["pre", *_handed_on(names, options)] if stage == "down" else [])
+    return wanted.split() + (handed_on(names, options) if stage == "down" else [])
 
 
 @torch.library.custom_op(
@@ -195,9 +169,10 @@ def _results(stage: str, wanted: str, names: Collection[str], options: Options) 
 )
 def backward_op(stage: str, grad: Tensor, wanted: str, *arguments: Any) -> list[Tensor]:
     """One op a stage, so that the pre-activations can be freed between the two."""
-    step = _op_step(arguments, wanted.split())
-    names = _results(stage, wanted, step.tensors, step.options)
-    grads = _backward_stage(stage, grad, step)
+    (tensors, options), words = unflatten(*arguments), tuple(wanted.split())
+    names, replay = _results(stage, wanted, tensors, options), kernels_for(tensors["x"], options).replay
+    tensors = _with_casts(tensors | {"grad": grad}, options, stage, words)
+    grads = replay(passes.run_stage, stage, tensors, words, options)
     return [grads[name] for name in names]
 
 
@@ -205,9 +180,9 @@ def backward_op(stage: str, grad: Tensor, wanted: str, *arguments: Any) -> list[
 def _(stage: str, grad: Tensor, wanted: str, *arguments: Any) -> list[Tensor]:
     tensors, options = unflatten(*arguments)
     names = _results(stage, wanted, tensors, options)
-    tensors.setdefault("pre", tensors["x"])
+    tensors["grad"] = tensors.get("pre", tensors["x"])
     if "d_pre_scales" in names:
-        tensors["pre"], tensors["d_pre_scales"] = fake_cast(tensors["pre"])
+        tensors["grad"], tensors["d_pre_scales"] = fake_cast(tensors["grad"])
         tensors["x_data"], tensors["x_scales"] = fake_cast(as_matrix(tensors["x"]))
     return [
         new_gradient(tensors[name]) if "." in name else tensors[name].new_empty(tensors[name].shape)
@@ -216,22 +191,26 @@ def _(stage: str, grad: Tensor, wanted: str, *arguments: Any) -> list[Tensor]:
 
 
 def _save_for_op(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
-    _save(ctx, *unflatten(*inputs), output[1:])
+    tensors, options = unflatten(*inputs)
+    _save(ctx, tensors | dict(zip(kept_names(tensors, options), output[1:], strict=True)), options)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _backward_of_op(ctx: Any, grads: list[Tensor | None]) -> tuple:
-    def stage(name: str, grad: Tensor, tensors: Tensors, wanted: list[str]) -> Tensors:
-        words = " ".join(wanted)
+    def stage(name: str, tensors: Tensors, wanted: list[str]) -> Tensors:
+        words, grad = " ".join(wanted), tensors.pop("grad")
         found = backward_op(
             name, grad, words, list(tensors.values()), " ".join(tensors), *flatten(ctx.options)
         )
         return dict(zip(_results(name, words, tensors, ctx.options), found, strict=True))
 
     needs, *others = ctx.needs_input_grad
-    found = [None] * len(needs) if grads[0] is None else _gradients(ctx, grads[0], needs, stage)
-    return found, *[None] * len(others)
+    found = {}
+    if grads[0] is not None:
+        tensors, wanted = _restore(ctx, grads[0], needs)
+        found = passes.in_stages(tensors, ctx.options, wanted, stage)
+    return [found.get(name) for name in ctx.names[: len(needs)]], *[None] * len(others)
 
 
 forward_op.register_autograd(_backward_of_op, setup_context=_save_for_op)

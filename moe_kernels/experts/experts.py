@@ -1,6 +1,7 @@
 """A layer's experts as one value, which every host's reader makes and every dispatcher calls."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -86,15 +87,20 @@ class Experts(NamedTuple):
             rows = self._run({"x": rows, "group_ends": plan.group_ends, **given})
             owners = ids.flatten().index_select(0, plan.order).clamp(0, count - 1)
             return unpermute(self.post_norm(rows, owners), plan, topk_weights)
-        if observed(ids, x):
-            plan = Plan(*plan_op(ids, count, backend))
+        if max_rows is None and isinstance(self.activation, Activation):
+            given["expert_ids"] = ids  # the step makes its own plan
         else:
-            plan = get_backend(backend, x.device, dtype).plan(ids, count)
-        if max_rows is not None:
-            plan = shorten(plan, max_rows)
+            make = (
+                partial(plan_op, backend=backend)
+                if observed(ids, x)
+                else get_backend(backend, x.device, dtype).plan
+            )
+            plan = Plan(*make(ids, count))
+            given.update(
+                zip(Plan._fields, plan if max_rows is None else shorten(plan, max_rows), strict=True)
+            )
         if x.dim() != 2 and not x.is_contiguous():  # copied once, if need be, and not in each pass
             x = as_matrix(x).view(x.shape)
-        given.update(zip(Plan._fields, plan, strict=True))
         return self._run({"x": x, "topk_weights": as_matrix(topk_weights), **given})
 
     def sorted(

@@ -5,7 +5,7 @@ Nothing in 8 bits is kept for backward, which casts the tokens again and each we
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -32,6 +32,14 @@ class _Entry(NamedTuple):
 
 _cache: WeakIdKeyDictionary = WeakIdKeyDictionary()  # owner -> the view's layout -> `_Entry`
 _open_blocks = 0
+# A stage of the step -> the weights that it reads, and whether transposed.
+_READS = {
+    "forward": [("up", False), ("down", False)],
+    "down": [("down", True)],
+    "up": [("up", True)],
+    "both": [("down", True), ("up", True)],
+    "sliced": [("up", False), ("down", True), ("up", True)],
+}
 
 
 @contextmanager
@@ -100,19 +108,48 @@ def find_owners(tensors: dict[str, Tensor], traced: bool) -> Owners:
     }
 
 
-def cast_weight(kernels: Backend, weight: Operand, owner: weakref.ref | None) -> Scaled:
-    """The rows of `weight [E, N, K]` in FP8, from the cache if that is open."""
-    if not isinstance(weight, Tensor):  # never cached: the casts would be larger than the packed weight
-        runs = (formats.take(weight, piece) for piece in formats.pieces(weight))
-        data, scales, _ = zip(*(kernels.fp8.encode(formats.decode(run)) for run in runs), strict=True)
-        return Scaled(torch.cat(data), torch.cat(scales), weight.shape[2])
-    tensor = owner() if _open_blocks and owner is not None else None
-    if tensor is None or (weight.is_cuda and torch.cuda.is_current_stream_capturing()):  # a graph casts anew
+def cast_name(projection: str, transposed: bool) -> str:
+    """How the names of a cast's data and scales begin, among the step's tensors."""
+    return f"{projection}.cast_t" if transposed else f"{projection}.cast"
+
+
+def cast_weight(kernels: Backend, weight: Operand) -> Scaled:
+    """The rows of `weight [E, N, K]` in FP8."""
+    if isinstance(weight, Tensor):
         return kernels.fp8.encode(weight)
+    runs = (formats.take(weight, piece) for piece in formats.pieces(weight))
+    data, scales, _ = zip(*(kernels.fp8.encode(formats.decode(run)) for run in runs), strict=True)
+    return Scaled(torch.cat(data), torch.cat(scales), weight.shape[2])
+
+
+def cached_casts(
+    kernels: Backend, tensors: dict[str, Tensor], owners: Owners, stage: str, wanted: Collection[str] = ()
+) -> dict[str, Tensor]:
+    """If the cache is open, the casts that this stage of the step reads, as tensors for the step."""
+    found: dict[str, Tensor] = {}
+    if not _open_blocks or (tensors["x"].is_cuda and torch.cuda.is_current_stream_capturing()):
+        return found  # a CUDA graph casts anew
+    for name, transposed in _READS[stage]:
+        owner, unread = (
+            owners[name]() if name in owners else None,
+            name == "up" and transposed and "x" not in wanted,
+        )
+        # A packed weight is never cached: its casts would be larger than it is.
+        if owner is not None and not unread and f"{name}.part0" not in tensors:
+            cast, key = (
+                _cached(kernels, tensors[f"{name}.weight"], transposed, owner),
+                cast_name(name, transposed),
+            )
+            found[f"{key}_data"], found[f"{key}_scales"], _ = cast
+    return found
+
+
+def _cached(kernels: Backend, weight: Tensor, transposed: bool, owner: Tensor) -> Scaled:
     stream = torch._C._cuda_getCurrentRawStream(weight.get_device()) if weight.is_cuda else None
-    layout = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, stream
-    storage, version = weight.untyped_storage(), 0 if tensor.is_inference() else tensor._version
-    entries = _cache.setdefault(tensor, {})
+    layout = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, transposed, stream
+    storage, version = weight.untyped_storage(), 0 if owner.is_inference() else owner._version
+    entries = _cache.setdefault(owner, {})
     if (entry := entries.get(layout)) is None or entry.storage() is not storage or entry.version != version:
-        entry = entries[layout] = _Entry(kernels.fp8.encode(weight), weakref.ref(storage), version)
+        cast = kernels.fp8.encode(weight.mT if transposed else weight)
+        entry = entries[layout] = _Entry(cast, weakref.ref(storage), version)
     return entry.cast

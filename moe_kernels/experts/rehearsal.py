@@ -1,30 +1,32 @@
 """Before the first step of its kind, go through a tiny one, so that the kernels compile side by side."""
 
 from moe_kernels.experts import sliced
-from moe_kernels.experts.step import Step
+from moe_kernels.experts.step import Options, Step, Tensors, kernels_for, make_plan
+from moe_kernels.ops.permutation import as_matrix
 
 _seen: set[tuple] = set()
 
 
-def rehearse(step: Step) -> None:
-    """It writes nothing, so it must cache nothing: it has no `owners`, and skips packed weights' tables."""
-    options = step.options
-    kind = options, step.kernels, step.x.shape[1], len(step.tensors)  # a back end serves one device and dtype
+def rehearse(tensors: Tensors, options: Options) -> None:
+    """It writes nothing, so it skips packed weights, whose steps read their tables."""
+    kernels = kernels_for(tensors["x"], options)  # a back end serves one device and dtype
+    kind = options, kernels, tensors["x"].shape[-1], len(tensors)
     if kind in _seen or options.up_format or options.down_format:
         return
     _seen.add(kind)
-    wanted = [name for name, tensor in step.tensors.items() if tensor.requires_grad]
-    tensors = {name: tensor.detach()[:1] for name, tensor in (step.tensors | {"x": step.x}).items()}
-    step.kernels.compile_ahead(lambda: _both_passes(Step(tensors, options, wanted)))
+    kernels.compile_ahead(lambda: _both_passes(tensors, options))
 
 
-def _both_passes(step: Step) -> None:
-    if step.options.low_memory:
+def _both_passes(tensors: Tensors, options: Options) -> None:
+    wanted = [name for name, tensor in tensors.items() if tensor.requires_grad]
+    tensors = tensors | make_plan(tensors, options) | {"x": as_matrix(tensors["x"])}
+    step = Step({name: tensor.detach()[:1] for name, tensor in tensors.items()}, options, wanted)
+    if options.low_memory:
         out = sliced.forward(step)
-        if step.wanted:
+        if wanted:
             sliced.backward(step, out)
         return
     out, kept = step.forward()
-    if step.options.keep and step.up is not None and step.down is not None:
+    if options.keep and step.up is not None and step.down is not None:
         step.tensors |= kept
         step.backward_up(step.backward_down(out))

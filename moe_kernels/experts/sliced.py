@@ -1,7 +1,6 @@
 """The low-memory step: the sorted rows in slices, with the pre-activations recomputed in backward."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -37,7 +36,8 @@ def _slices(whole: Step, count: int, total: Tensor | None) -> Iterator[tuple[sli
         rows = slice(start, start + size)
         tensors = whole.tensors | {"x": whole.x} | {name: table[i] for name, table in shifted.items()}
         tensors |= {name: tensors[name][rows] for name in by_row}
-        step = Step(tensors, whole.options, whole.wanted, whole.sinks, owners=whole.owners)
+        tensors.pop("table", None)
+        step = Step(tensors, whole.options, whole.wanted, whole.deliveries)
         step.total = total if total is None or whole.tokens is not None else total[rows]
         step.add, step.grads, step.casts = add[i], whole.grads, casts
         yield rows, step
@@ -53,13 +53,18 @@ def _like_x(whole: Step, total: Tensor) -> Tensor:
     return with_shape(total.to(whole.x.dtype), whole.tensors["x"].shape)
 
 
-@torch.no_grad()
-def _hand_over(gradient: Tensor, buffer: Tensor, add: bool) -> None:
-    (buffer.add_ if add else buffer.copy_)(gradient)
+def _order_slots(whole: Step) -> None:
+    """Put each token's slots in the order of their rows: its sum is then the same wherever the slices end."""
+    tensors, weights = whole.tensors, whole.tensors["topk_weights"]
+    tensors["inverse"], slots = whole.kernels.sort(tensors["inverse"], False, None)
+    slots.add_(torch.arange(len(slots), device=slots.device)[:, None], alpha=slots.shape[1])
+    tensors["topk_weights"] = whole.kernels.gather(weights.reshape(-1, 1), slots.flatten()).view(slots.shape)
 
 
 def forward(whole: Step) -> Tensor:
     """The result of the step."""
+    if whole.tokens is not None:
+        _order_slots(whole)
     total = _new_total(whole)
     for _, step in _slices(whole, FORWARD_SLICES, total):
         step.forward()
@@ -81,8 +86,5 @@ def backward(whole: Step, d_out: Tensor) -> None:
         d_row_weights.append(d_weights)
         del d_pre
     whole.set_topk_gradient(torch.cat(d_row_weights))
-    for name, sink in reversed(whole.sinks.items()):  # down first, as without slices
-        if sink.defer is not None and name in whole.grads:
-            sink.defer(partial(_hand_over, whole.grads.pop(name)))
     if total is not None:
         whole.grads["x"] = _like_x(whole, total)

@@ -4,17 +4,20 @@ The step's tensors go by name, and so do their gradients:
 
     x, topk_weights                   the tokens and their routing weights; sorted rows have one each, or none
     group_ends                        with order, tokens and inverse a `Plan`; alone, it marks sorted rows
+    expert_ids, table                 what the plan and the groups' table are made from, and that table
     up.weight, up.bias, up.a, up.b    a projection, and the same for down
     up.part0, up.part1, ...           what the matmuls read in the weight's place: a cast, or a format's parts
+    up.weight.buffer                  where a caller wants the weight's gradient
     pre, up.low, down.low             kept for backward: the pre-activations, and the adapters' narrow rows
     x_data, x_scales, d_pre_scales    in FP8: the cast of x, and the scales of pre's gradient
+    up.cast_data, up.cast_scales      in FP8: the weight's cached cast; up.cast_t_* are its transpose's
 
 Without `down` the step ends at the pre-activations, and without `up` it starts from the activations in `x`.
 A gate that no kernel has runs between those two halves.
 """
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +25,7 @@ from torch import Tensor
 from moe_kernels.backends import get_backend
 from moe_kernels.backends.activation import IDENTITY, Activation
 from moe_kernels.backends.protocol import (
+    Backend,
     Destination,
     Groups,
     Operand,
@@ -30,14 +34,14 @@ from moe_kernels.backends.protocol import (
     ScaledProduct,
     sum_dtype,
 )
-from moe_kernels.experts.fp8 import Owners, cast_weight, get_fp8_backend
-from moe_kernels.experts.projection import GradientSink
+from moe_kernels.experts.fp8 import cast_name, cast_weight, get_fp8_backend
 from moe_kernels.ops.permutation import as_matrix, with_shape
 from moe_kernels.quant.e4m3 import Scaled
 from moe_kernels.quant.encoded import Encoded
 
 Tensors = dict[str, Tensor]
-Sinks = dict[str, GradientSink]  # by the name of the weight whose gradient they take
+# Weights whose gradients do not go to autograd: "write" or "add" each to its buffer, or "defer" it.
+Deliveries = tuple[tuple[str, str], ...]
 _LINEAR_NAMES = {n: [f"{n}.{part}" for part in ("weight", "part0", "bias", "a", "b")] for n in ("up", "down")}
 
 
@@ -90,6 +94,47 @@ class Linear(NamedTuple):
         return cls(name, plain if weight is None else weight, bias, a, b, factor)
 
 
+class GradientProduct(NamedTuple):
+    """The matmul that gives a parameter's gradient: for each expert, `d` transposed times `inputs`."""
+
+    kernels: Backend
+    groups: Groups
+    d: Rows
+    inputs: Rows
+    factor: float
+
+    def write(self, out: Tensor, add: Tensor | None) -> None:
+        """`out` and `add` are those of a `Destination`."""
+        a, b = self.d, self.inputs
+        if b.tokens is not None:  # slice-K gathers only its first operand
+            a, b, out = b, a, out.mT
+        to = Destination(out, add, self.factor)
+        if a.scaled is None or b.scaled is None:
+            self.kernels.slice_k(a.values, b.values, self.groups, to, a.tokens)
+        else:
+            self.kernels.fp8.slice_k(a.scaled, b.scaled, self.groups, to, a.tokens)
+
+    @torch.no_grad()
+    def deliver(self, buffer: Tensor, add: bool = False) -> None:
+        """Write to a caller's buffer, or add to it."""
+        self.write(buffer, buffer.new_ones(len(buffer), dtype=torch.bool) if add else None)
+
+
+def kernels_for(x: Tensor, options: Options) -> Backend:
+    """The back end of a step on those tokens."""
+    if options.fp8:
+        return get_fp8_backend(options.backend, x.device)
+    return get_backend(options.backend, x.device, x.dtype)
+
+
+def make_plan(tensors: Tensors, options: Options) -> Tensors:
+    """The plan of the step's `expert_ids`, if it has those."""
+    if (ids := tensors.get("expert_ids")) is None:
+        return {}
+    kernels = get_backend(options.backend, ids.device, tensors["x"].dtype)
+    return kernels.plan(ids, tensors["up.weight"].shape[0])._asdict()
+
+
 def new_gradient(like: Tensor) -> Tensor:
     """An unwritten gradient. A transposed weight's is transposed too, or autograd would copy it."""
     if like.dim() == 3 and like.stride(2) != 1 and like.stride(1) == 1:
@@ -100,11 +145,8 @@ def new_gradient(like: Tensor) -> Tensor:
 class Step:
     """The work on all of a batch's rows, or on one slice of them. Backward fills `grads` with those wanted.
 
-    Args:
-        groups: those that forward made, for its backward.
-        owners: by which the FP8 cache knows the weights.
-
     Attributes:
+        grads: by name, a tensor; or for a deferred gradient, its `GradientProduct`.
         total: in a slice, what its share of the result goes into; in backward, its share of x's gradient.
         add: in a slice, `[E]` bool: the experts whose gradients an earlier slice has begun.
         casts: in a slice, the FP8 weights that earlier slices have made.
@@ -112,31 +154,24 @@ class Step:
 
     total: Tensor | None = None
     add: Tensor | None = None
-    casts: dict[tuple[str, bool], Scaled] | None = None
+    casts: dict[str, Scaled] | None = None
 
     def __init__(
-        self,
-        tensors: Tensors,
-        options: Options,
-        wanted: Collection[str] = (),
-        sinks: Sinks | None = None,
-        groups: Groups | None = None,
-        owners: Owners | None = None,
+        self, tensors: Tensors, options: Options, wanted: Collection[str] = (), deliveries: Deliveries = ()
     ) -> None:
-        self.tensors, self.options, self.wanted, self.sinks = tensors, options, wanted, sinks or {}
-        self.grads: Tensors = {}
-        self.owners = owners or {}
+        self.tensors, self.options, self.wanted, self.deliveries = tensors, options, wanted, deliveries
+        self.kernels = kernels_for(tensors["x"], options)
+        self.grads: dict[str, Any] = {}
         self.x, self.tokens = as_matrix(tensors["x"]), tensors.get("tokens")
         self.rows = (self.x if self.tokens is None else self.tokens).shape[0]
         self.up = Linear.read("up", tensors, options.up_format, options.up_factor)
         self.down = Linear.read("down", tensors, options.down_format, options.down_factor)
-        if options.fp8:
-            self.kernels = get_fp8_backend(options.backend, self.x.device)
-        else:
-            self.kernels = get_backend(options.backend, self.x.device, self.x.dtype)
         # Rows past the last group need be zeros only where a caller sees rows.
         zero_rest = self.tokens is None or self.up is None or self.down is None
-        self.groups = groups or self.kernels.groups(tensors["group_ends"], self.rows, zero_rest)
+        if "table" in tensors:
+            self.groups = Groups(tensors["table"], zero_rest)
+        else:
+            self.groups = self.kernels.groups(tensors["group_ends"], self.rows, zero_rest)
 
     def forward(self) -> tuple[Tensor, Tensors]:
         """The result, and what is kept."""
@@ -272,11 +307,13 @@ class Step:
         return Rows(self.kernels.fp8.decode(scaled, self.x.dtype) if read else scaled.data, tokens, scaled)
 
     def _scaled_weight(self, linear: Linear, transposed: bool) -> Scaled:
-        casts, key = {} if self.casts is None else self.casts, (linear.name, transposed)
-        if key not in casts:
-            weight = linear.weight.mT if transposed else linear.weight
-            casts[key] = cast_weight(self.kernels, weight, self.owners.get(linear.name))
-        return casts[key]
+        name, weight = cast_name(linear.name, transposed), linear.weight.mT if transposed else linear.weight
+        if f"{name}_data" in self.tensors:
+            return Scaled(self.tensors[f"{name}_data"], self.tensors[f"{name}_scales"], weight.shape[2])
+        casts = {} if self.casts is None else self.casts
+        if name not in casts:
+            casts[name] = cast_weight(self.kernels, weight)
+        return casts[name]
 
     def _product(self, linear: Linear | None, rows: Rows, kept: Tensors) -> Product | ScaledProduct:
         """The projection of `rows`."""
@@ -319,26 +356,18 @@ class Step:
         return rows if self.total is None else self.total.copy_(rows)
 
     def _parameter_gradient(self, linear: Linear, part: str, d: Rows, inputs: Rows) -> None:
-        """For each expert, `d` transposed times `inputs`, if that gradient is wanted."""
+        """The `GradientProduct` of those rows, if that gradient is wanted."""
         if (name := f"{linear.name}.{part}") not in self.wanted:
             return
-        kernels, groups, slice_add = self.kernels, self.groups, self.add  # a deferred job holds no more
-
-        def write(out: Tensor, add: bool = False) -> None:
-            adding = out.new_ones(len(out), dtype=torch.bool) if add else slice_add
-            # Slice-K gathers only its first operand.
-            a, b, out = (d, inputs, out) if inputs.tokens is None else (inputs, d, out.mT)
-            if a.scaled is None or b.scaled is None:
-                kernels.slice_k(a.values, b.values, groups, Destination(out, adding, factor), a.tokens)
-            else:
-                kernels.fp8.slice_k(a.scaled, b.scaled, groups, Destination(out, adding, factor), a.tokens)
-
-        sink, factor = self.sinks.get(name), linear.factor
-        if sink is not None and sink.buffer is not None:
-            write(sink.buffer, sink.add)
-        elif sink is not None and sink.defer is not None and slice_add is None:
-            sink.defer(torch.no_grad()(write))
+        product = GradientProduct(self.kernels, self.groups, d, inputs, linear.factor)
+        delivery = dict(self.deliveries).get(name)
+        if delivery == "add":
+            product.deliver(self.tensors[f"{name}.buffer"], add=True)
+        elif delivery == "write":
+            product.write(self.tensors[f"{name}.buffer"], self.add)
+        elif delivery == "defer" and self.add is None:  # a slice's rows are gone by the time of the job
+            self.grads[name] = product
         else:
             if name not in self.grads:
                 self.grads[name] = new_gradient(self.tensors[name])
-            write(self.grads[name][:, :, None] if part == "bias" else self.grads[name])
+            product.write(self.grads[name][:, :, None] if part == "bias" else self.grads[name], self.add)

@@ -21,8 +21,7 @@ from moe_kernels.backends.protocol import Destination, Product
 from moe_kernels.backends.triton.gemm import matmuls as portable
 from moe_kernels.backends.triton.gemm.scheduler import most_row_tiles
 from moe_kernels.backends.triton.gemm.tiles import NARROW
-from moe_kernels.backends.triton.launch import Descriptor, Launch, card, cdiv, launch, power_of_two
-from moe_kernels.backends.triton.repeats import repeated
+from moe_kernels.backends.triton.launch import Descriptor, card, cdiv, launch, power_of_two
 
 BLOCK_M, BLOCK_N, BLOCK_K = config.BLOCK_M.value, config.BLOCK_N.value, config.BLOCK_K.value
 CONSUMER_M, ACT_N = config.CONSUMER_M.value, epilogues.ACT_N.value
@@ -75,10 +74,10 @@ def slice_k_schedule(mean_k: int, tiles: int, device: torch.device, add: Tensor 
 
 def _launch(
     device: torch.device, tiles: int, operands: tuple, problem: tuple, epilogue: _Epilogue, config: GemmConfig
-) -> Launch | None:
+) -> None:
     """`operands` are the kernel's arguments from `a` to `low_b`, and `problem` from `gathered` to `add`."""
     producer = producers.slice_k if config.a_transposed else producers.slice_m
-    return launch(
+    launch(
         matmul_kernel,
         device,
         min(tiles, usable_multiprocessors(card(device).processors)),
@@ -92,7 +91,7 @@ def _launch(
 
 def _launch_slice_m(
     product: Product, table: Tensor, epilogue: _Epilogue, late: bool = False, **choices: Any
-) -> Launch | None:
+) -> None:
     a, b, tokens, _, low_a, low_b = product
     assert isinstance(b, Tensor)
     (groups, K, N), transposed = b.shape, b.stride(2) != 1
@@ -105,7 +104,7 @@ def _launch_slice_m(
         low_k = min(max(power_of_two(low_a.shape[1]), 16), BLOCK_K)
         choices.update(low_iters=cdiv(low_a.shape[1], low_k), low_block_k=low_k)
         low_rank = ragged(low_a, BLOCK_M, low_k), stacked(low_b, low_k, box_n, transposed)
-    return _launch(
+    _launch(
         a.device,
         most_row_tiles(table) * cdiv(N, BLOCK_N),
         (rows, stacked(b, BLOCK_K, box_n, transposed), *low_rank),
@@ -122,25 +121,21 @@ def _pre_box_n(activation: Activation, act: Tensor) -> int:
     return 2 * ACT_N if activation.interleaved else ACT_N
 
 
-@repeated
 @backed_by(portable.slice_m)
-def slice_m(product: Product, table: Tensor, out: Tensor) -> Launch | None:
+def slice_m(product: Product, table: Tensor, out: Tensor) -> None:
     _require(product.a, product.b, out, narrow=out.shape[1] <= NARROW)
     stored = STORED[out.dtype]
     boxes = ragged(out, CONSUMER_M, stored["held_n"])
     epilogue = _Epilogue(epilogues.begin_affine, epilogues.store, EpilogueArguments(product.bias), boxes)
-    return _launch_slice_m(product, table, epilogue, **stored)
+    _launch_slice_m(product, table, epilogue, **stored)
 
 
-@repeated
 @backed_by(portable.up)
-def up(
-    product: Product, table: Tensor, activation: Activation, act: Tensor, pre: Tensor | None
-) -> Launch | None:
+def up(product: Product, table: Tensor, activation: Activation, act: Tensor, pre: Tensor | None) -> None:
     _require(product.a, product.b, act)
     box_n = _pre_box_n(activation, act)
     boxes = ragged(act if pre is None else pre, CONSUMER_M, box_n), ragged(act, CONSUMER_M, ACT_N)
-    return _launch_slice_m(
+    _launch_slice_m(
         product,
         table,
         _Epilogue(epilogues.begin_affine, epilogues.up, EpilogueArguments(product.bias), *boxes),
@@ -162,16 +157,9 @@ def d_act(
     pre: Tensor,
     row_weights: Tensor,
 ) -> Tensor:
+    _require(product.a, product.b, weighted_act)
     rows, N = weighted_act.shape
     partial_sums = pre.new_empty(rows, cdiv(N, BLOCK_N), dtype=torch.float32)
-    _d_act(product, table, activation, weighted_act, d_pre, pre, row_weights, partial_sums)
-    return partial_sums
-
-
-@repeated
-def _d_act(product: Product, table: Tensor, activation: Activation, *tensors: Tensor) -> Launch | None:
-    weighted_act, d_pre, pre, row_weights, partial_sums = tensors
-    _require(product.a, product.b, weighted_act)
     box_n = _pre_box_n(activation, weighted_act)
     epilogue = _Epilogue(
         epilogues.begin_d_act,
@@ -183,12 +171,12 @@ def _d_act(product: Product, table: Tensor, activation: Activation, *tensors: Te
     )
     choices: dict = {"held_n": ACT_N // 2, "subtiles": BLOCK_N // ACT_N, "subtile_steps": 3}
     late = product.a.shape[1] >= 4096
-    return _launch_slice_m(product, table, epilogue, late, activation=activation, **choices)
+    _launch_slice_m(product, table, epilogue, late, activation=activation, **choices)
+    return partial_sums
 
 
-@repeated
 @backed_by(portable.slice_k)
-def slice_k(a: Tensor, b: Tensor, table: Tensor, to: Destination, tokens: Tensor | None) -> Launch | None:
+def slice_k(a: Tensor, b: Tensor, table: Tensor, to: Destination, tokens: Tensor | None) -> None:
     (groups, M, N), transposed, device = to.out.shape, to.out.stride(2) != 1, a.device
     _require(a, b, to.out, narrow=min(M, N) <= NARROW)
     rows, gathered = (ragged(a, BLOCK_K, BLOCK_M), None) if tokens is None else (None, gather_of(a, tokens))
@@ -197,7 +185,7 @@ def slice_k(a: Tensor, b: Tensor, table: Tensor, to: Destination, tokens: Tensor
     stored = STORED[to.out.dtype]
     arguments = EpilogueArguments(factor=None if to.factor == 1 else float(to.factor))
     boxes = stacked(to.out, CONSUMER_M, stored["held_n"], transposed)
-    return _launch(
+    _launch(
         device,
         groups * tiles,
         (rows, ragged(b, BLOCK_K, BLOCK_N), None, None),

@@ -5,6 +5,7 @@ Its matmuls loop over the groups in Python, so on an accelerator they wait for `
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,6 +39,9 @@ class ReferenceBackend:
 
     def compile_ahead(self, work: Callable[[], object]) -> None:
         """It has nothing to compile."""
+
+    def replay(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        return work(*arguments)
 
     def sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
         return torch.sort(keys.contiguous(), dim=1, descending=descending, stable=True)

@@ -16,6 +16,7 @@ from moe_kernels.backends.triton.gemm import matmuls as portable_matmuls
 from moe_kernels.backends.triton.gemm.scheduler import make_table
 from moe_kernels.backends.triton.launch import INTERPRETED, card, compile_ahead
 from moe_kernels.backends.triton.quant.matmuls import PackedMatmuls
+from moe_kernels.backends.triton.replay import replay
 from moe_kernels.backends.triton.routing import TritonRouting
 from moe_kernels.backends.triton.routing.top_k import top_k
 from moe_kernels.backends.triton.sort.plan import MAX_EXPERTS, plan
@@ -51,6 +52,7 @@ class TritonBackend:
 
     routing = TritonRouting()
     compile_ahead = staticmethod(compile_ahead)
+    replay = staticmethod(replay)
     sort = staticmethod(sort_rows)
     cat = staticmethod(cat.cat)
     top_k = staticmethod(top_k)

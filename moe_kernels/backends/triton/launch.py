@@ -7,7 +7,7 @@ ordinary path.
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import cache, partial
@@ -67,6 +67,16 @@ def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+class Memory(NamedTuple):
+    """All that a launch asks of a descriptor's tensor. A cache must not keep a real one alive."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
 class Descriptor:
     """A tensor descriptor that is encoded for TMA once, however often it is launched."""
 
@@ -75,6 +85,18 @@ class Descriptor:
         swizzle = hasattr(described, "layout") and described.layout.swizzle_byte_width  # only Gluon's has one
         self.type = f"{described.base.dtype}{described.block_shape}{swizzle}"
         self.encoded: list | None = None
+
+    def data_ptr(self) -> int:
+        """Where its tensor starts."""
+        return self.described.base.data_ptr()
+
+    def at(self, address: int) -> "Descriptor":
+        """The same for a tensor that starts there."""
+        if address == self.data_ptr():
+            return self
+        described = object.__new__(type(self.described))
+        vars(described).update(vars(self.described), base=Memory(address, self.described.base.dtype))
+        return Descriptor(described)
 
 
 class Launch(NamedTuple):
@@ -86,27 +108,18 @@ class Launch(NamedTuple):
     descriptors: tuple[Descriptor | None, ...]
     arguments: tuple
 
-    def described_addresses(self) -> set[int]:
-        """Where the descriptors' tensors start."""
-        return {descriptor.described.base.data_ptr() for descriptor in self.descriptors if descriptor}
-
-    def repeater(self) -> Callable[[], bool]:
-        """Launches the same again, on the current stream, or returns False. It keeps no tensor alive."""
+    def bind(self, starts: Sequence[int], arguments: tuple) -> Callable[[], None]:
+        """The launch on the current stream, with its descriptors at `starts` and addresses for tensors."""
         c_launcher, programs, index = self.loaded.c_launcher, self.programs, self.card
-        words = self.loaded.words(self.descriptors, _as_addresses(self.arguments))
-
-        def repeat() -> bool:
-            if on_card := torch._C._cuda_getDevice() == index:
-                c_launcher(programs, 1, 1, torch._C._cuda_getCurrentRawStream(index), *words)
-            return on_card
-
-        return repeat
+        moved = [old and old.at(start) for old, start in zip(self.descriptors, starts, strict=True)]
+        words = self.loaded.words(tuple(moved), arguments)
+        return lambda: c_launcher(programs, 1, 1, torch._C._cuda_getCurrentRawStream(index), *words)
 
 
-def _as_addresses(x: Any) -> Any:
-    if isinstance(x, tuple):
-        return tuple(map(_as_addresses, x))
-    return x.data_ptr() if isinstance(x, torch.Tensor) else x
+def launches_directly(device: torch.device) -> bool:
+    """Whether a loaded kernel would now take the short path there, with nobody listening or rehearsing."""
+    alone = _SHORT_PATH and listener.get() is None and rehearsal.get() is None
+    return alone and torch._C._cuda_getDevice() == device.index
 
 
 def launch(
@@ -118,7 +131,7 @@ def launch(
     *,
     descriptors: tuple[Descriptor | None, ...] = (),
     **options: Any,
-) -> Launch | None:
+) -> None:
     """Run that many programs of `kernel(*descriptors, *arguments, *constants)`.
 
     Args:
@@ -126,7 +139,8 @@ def launch(
         options: Triton's, such as `num_warps`.
     """
     if programs <= 0:
-        return None
+        return
+    listen = listener.get()
     try:
         if _SHORT_PATH:
             index = device.index
@@ -140,12 +154,16 @@ def launch(
                     jobs[key] = partial(
                         _compile, kernel, device, _all(descriptors, arguments, constants), options
                     )
-                return None
+                return
             if (loaded := _loaded.get(key)) and torch._C._cuda_getDevice() == index:
                 arguments += constants
                 stream = torch._C._cuda_getCurrentRawStream(index)
                 loaded.c_launcher(programs, 1, 1, stream, *loaded.words(descriptors, arguments))
-                return Launch(loaded, programs, index, descriptors, arguments)
+                if listen is not None:
+                    listen(Launch(loaded, programs, index, descriptors, arguments))
+                return
+        if listen is not None:
+            listen(None)
         compiled = _launch_slowly(kernel, device, programs, _all(descriptors, arguments, constants), options)
     except Exception as error:
         if isinstance(error, _REFUSALS) or any(text in str(error) for text in _REFUSAL_TEXTS):
@@ -156,7 +174,6 @@ def launch(
         raise
     if _SHORT_PATH and not (compiled.run.global_scratch_size or compiled.run.profile_scratch_size):
         _loaded[key] = _LoadedKernel(compiled)
-    return None
 
 
 def compile_ahead(work: Callable[[], object]) -> None:
@@ -232,3 +249,5 @@ class _LoadedKernel:
 
 _loaded: dict[tuple, _LoadedKernel] = {}
 rehearsal: ContextVar[dict | None] = ContextVar("rehearsal", default=None)  # the compilations found so far
+# It is told of each launch, and with None of one that takes the ordinary path.
+listener: ContextVar[Callable[[Launch | None], None] | None] = ContextVar("listener", default=None)

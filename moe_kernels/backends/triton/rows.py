@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_kernels.backends.triton.launch import INTERPRETED, Launch, cdiv, launch, power_of_two
-from moe_kernels.backends.triton.repeats import repeated
+from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch, power_of_two
 from moe_kernels.backends.triton.views import Matrix, addresses, load_tile, store_tile, view
 
 
@@ -26,15 +25,11 @@ def _find_tile(width: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -
 def gather(x: Tensor, index: Tensor, factors: Tensor | None = None) -> Tensor:
     """See `Backend.gather`."""
     out = x.new_empty(index.shape[0], x.shape[1])
-    _gather(x, index.contiguous(), None if factors is None else factors.contiguous(), out)
-    return out
-
-
-@repeated
-def _gather(x: Tensor, index: Tensor, factors: Tensor | None, out: Tensor) -> Launch | None:
     programs, tile = _tiling(*out.shape)
-    arguments = view(x), index, factors, view(out), x.shape[0], *out.shape
-    return launch(_gather_kernel, x.device, programs, arguments, tile, num_warps=2)
+    factors = None if factors is None else factors.contiguous()
+    arguments = view(x), index.contiguous(), factors, view(out), x.shape[0], *out.shape
+    launch(_gather_kernel, x.device, programs, arguments, tile, num_warps=2)
+    return out
 
 
 @triton.jit(do_not_specialize=["sources", "count"], do_not_specialize_on_alignment=["index"])
@@ -64,20 +59,13 @@ def combine(
     rows: Tensor, inverse: Tensor, topk_weights: Tensor | None, add_to: Tensor | None = None
 ) -> Tensor:
     """See `Backend.combine`."""
-    out = rows.new_empty(inverse.shape[0], rows.shape[1]) if add_to is None else add_to
-    topk_weights = None if topk_weights is None else topk_weights.contiguous()
-    _combine(rows, inverse.contiguous(), topk_weights, out, add_to is not None)
-    return out
-
-
-@repeated
-def _combine(
-    rows: Tensor, inverse: Tensor, topk_weights: Tensor | None, out: Tensor, add: bool
-) -> Launch | None:
     (sources, width), (tokens, top_k) = rows.shape, inverse.shape
+    out = rows.new_empty(tokens, width) if add_to is None else add_to
+    topk_weights = None if topk_weights is None else topk_weights.contiguous()
     programs, tile = _tiling(tokens, width)
-    arguments = view(rows), inverse, topk_weights, view(out), sources, tokens, width
-    return launch(_combine_kernel, rows.device, programs, arguments, (top_k, add, *tile), num_warps=2)
+    arguments = view(rows), inverse.contiguous(), topk_weights, view(out), sources, tokens, width
+    launch(_combine_kernel, rows.device, programs, arguments, (top_k, add_to is not None, *tile), num_warps=2)
+    return out
 
 
 @triton.jit(do_not_specialize=["sources", "count"], do_not_specialize_on_alignment=["inverse"])
@@ -96,7 +84,14 @@ def _combine_kernel(
 ) -> None:
     tokens, columns = _find_tile(width, BLOCK_M, BLOCK_N)
     inside = (columns < width)[None, :]
-    acc, touched = tl.zeros([BLOCK_M, BLOCK_N], tl.float32), tl.zeros([BLOCK_M], tl.int1)
+    acc, mask = tl.zeros([BLOCK_M, BLOCK_N], tl.float32), (tokens < count)[:, None] & inside
+    if ADD:  # the sum goes on from what is there, so it rounds alike wherever the slices are cut
+        touched = tl.zeros([BLOCK_M], tl.int1)
+        for k in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 16)):
+            source = tl.load(inverse + tokens * TOP_K + k, tokens < count, -1)
+            touched |= (source >= 0) & (source < sources)
+        mask &= touched[:, None]
+        acc = load_tile(out, tokens, columns, mask)
     for k in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 16)):  # in slot order, so the bits never change
         source = tl.load(inverse + tokens * TOP_K + k, tokens < count, -1)
         live = (source >= 0) & (source < sources)
@@ -104,8 +99,5 @@ def _combine_kernel(
         if topk_weights is not None:
             weight = tl.load(topk_weights + tokens * TOP_K + k, tokens < count, 0.0).to(tl.float32)
             value *= tl.where(live, weight, 0.0)[:, None]
-        acc, touched = acc + value, touched | live
-    mask = (touched if ADD else tokens < count)[:, None] & inside
-    if ADD:
-        acc += load_tile(out, tokens, columns, mask)
+        acc += value
     store_tile(out, tokens, columns, acc, mask)

@@ -21,15 +21,12 @@ from moe_kernels.backends.multiprocessors import usable_multiprocessors
 from moe_kernels.backends.protocol import ScaledProduct
 from moe_kernels.backends.triton.fp8 import matmuls as portable
 from moe_kernels.backends.triton.gemm.scheduler import most_row_tiles
-from moe_kernels.backends.triton.launch import Launch, card, cdiv, launch, power_of_two
-from moe_kernels.backends.triton.repeats import repeated
+from moe_kernels.backends.triton.launch import card, cdiv, launch, power_of_two
 
 
-def _launch(
-    out: Tensor, tiles: int, descriptors: tuple, arguments: tuple, config: GemmConfig
-) -> Launch | None:
+def _launch(out: Tensor, tiles: int, descriptors: tuple, arguments: tuple, config: GemmConfig) -> None:
     programs = min(tiles, usable_multiprocessors(card(out.device).processors))
-    return launch(
+    launch(
         fp8_kernel,
         out.device,
         programs,
@@ -41,9 +38,8 @@ def _launch(
     )
 
 
-@repeated
 @backed_by(portable.slice_m)
-def slice_m(product: ScaledProduct, table: Tensor, out: Tensor) -> Launch | None:
+def slice_m(product: ScaledProduct, table: Tensor, out: Tensor) -> None:
     a, b, tokens, bias, low_a, low_b = product
     if not a.data.numel():
         raise UnfitError
@@ -61,7 +57,7 @@ def slice_m(product: ScaledProduct, table: Tensor, out: Tensor) -> Launch | None
     boxes, gathered = (
         (ragged(rows, BLOCK_M, BLOCK_K), None) if tokens is None else (None, gather_of(rows, tokens))
     )
-    return _launch(
+    _launch(
         out,
         most_row_tiles(table) * cdiv(N, BLOCK_N),
         (boxes, stacked(matrices, BLOCK_N, BLOCK_K), *low_rank, ragged(out, CONSUMER_M, choices["held_n"])),
@@ -70,11 +66,8 @@ def slice_m(product: ScaledProduct, table: Tensor, out: Tensor) -> Launch | None
     )
 
 
-@repeated
 @backed_by(portable.slice_k)
-def slice_k(
-    a: Tensor, b: Tensor, scales: Tensor, table: Tensor, out: Tensor, add: Tensor | None
-) -> Launch | None:
+def slice_k(a: Tensor, b: Tensor, scales: Tensor, table: Tensor, out: Tensor, add: Tensor | None) -> None:
     if out.dtype not in STORED or not out.numel():
         raise UnfitError
     (groups, M, N), stored = out.shape, STORED[out.dtype]
@@ -82,7 +75,7 @@ def slice_k(
     schedule = slice_k_schedule(mean_k, tiles, out.device, add)
     left = stacked(a.view(torch.bfloat16), BLOCK_M, BLOCK_K)
     right = stacked(b.view(torch.bfloat16), BLOCK_N, BLOCK_K)
-    return _launch(
+    _launch(
         out,
         groups * tiles,
         (left, right, None, None, stacked(out, CONSUMER_M, stored["held_n"])),

@@ -18,9 +18,8 @@ from moe_kernels.backends.protocol import Partners
 from moe_kernels.backends.triton.fp8.numbers import choose_scales, from_bits, to_bits
 from moe_kernels.backends.triton.gemm.activations import activate, activate_backward
 from moe_kernels.backends.triton.gemm.columns import deinterleave, interleave
-from moe_kernels.backends.triton.launch import INTERPRETED, Launch, cdiv, launch, power_of_two
+from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch, power_of_two
 from moe_kernels.backends.triton.numerics import narrow
-from moe_kernels.backends.triton.repeats import repeated
 from moe_kernels.backends.triton.views import Matrix, Stack, addresses, load_tile, of_group, view
 from moe_kernels.quant.e4m3 import Scaled, padded
 
@@ -109,24 +108,15 @@ def encode(
     x: Tensor, activation: Activation = IDENTITY, partner: Tensor | None = None, tokens: Tensor | None = None
 ) -> Scaled:
     """See `Fp8Kernels.encode`."""
-    *rows, columns = x.shape
-    out = _new_scaled(x, rows, columns // activation.parts)
-    _encode(x, activation, partner, tokens, out)
-    return out
-
-
-@repeated
-def _encode(
-    x: Tensor, activation: Activation, partner: Tensor | None, tokens: Tensor | None, out: Scaled
-) -> Launch | None:
     shape, strides = x.shape, x.stride()
-    count, width = shape[-2], out.width
-    blocks = _choose_blocks(width, strides[-1] != 1)
+    count, width = shape[-2], shape[-1] // activation.parts
+    out, blocks = _new_scaled(x, [*shape[:-1]], width), _choose_blocks(width, strides[-1] != 1)
     stack, matrices = (shape[0], Stack(x, *strides)) if len(shape) == 3 else (1, Stack(x, 0, *strides))
     arguments = matrices, partner, tokens, out.data, out.scales, count, width
     programs, multiple = stack * cdiv(count, blocks.rows), 1 if strides[-1] == 1 else gcd(count, 16)
     constants = activation, blocks, multiple
-    return launch(_encode_kernel, x.device, programs, arguments, constants, num_warps=blocks.warps)
+    launch(_encode_kernel, x.device, programs, arguments, constants, num_warps=blocks.warps)
+    return out
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["partner", "tokens"])
@@ -195,28 +185,13 @@ def d_act(
     count, width = d.shape
     d_pre = pre.new_empty(pre.shape) if partners.x is None else _new_scaled(d, [count], pre.shape[1])
     weighted_act, d_weights = _new_scaled(d, [count], width), d.new_empty(count, dtype=torch.float32)
-    _d_act(d, pre, row_weights.contiguous(), activation, partners, d_pre, weighted_act, d_weights)
-    return d_pre, weighted_act, d_weights
-
-
-@repeated
-def _d_act(
-    d: Tensor,
-    pre: Tensor,
-    row_weights: Tensor,
-    activation: Activation,
-    partners: Partners,
-    d_pre: Scaled | Tensor,
-    weighted_act: Scaled,
-    d_weights: Tensor,
-) -> Launch | None:
-    count, width = d.shape
     data, scales = (d_pre, None) if isinstance(d_pre, Tensor) else d_pre[:2]
-    inputs = view(d), view(pre), row_weights, *partners
+    inputs = view(d), view(pre), row_weights.contiguous(), *partners
     outputs = view(data), scales, view(weighted_act.data), weighted_act.scales, d_weights
     blocks = _choose_blocks(width)
     arguments, programs = (*inputs, *outputs, count, width), cdiv(count, blocks.rows)
-    return launch(_d_act_kernel, d.device, programs, arguments, (activation, blocks), num_warps=blocks.warps)
+    launch(_d_act_kernel, d.device, programs, arguments, (activation, blocks), num_warps=blocks.warps)
+    return d_pre, weighted_act, d_weights
 
 
 @triton.jit

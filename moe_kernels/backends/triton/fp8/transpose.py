@@ -3,7 +3,7 @@
 So each group's rows are copied, transposed, into blocks `[width, 128]`, with zeros after its last row.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -12,9 +12,8 @@ from torch import Tensor
 
 from moe_kernels.backends.triton.fp8.numbers import LEAST_SCALE, from_bits, power_above, to_bits
 from moe_kernels.backends.triton.gemm.scheduler import BLOCK_M, group_rows, most_row_tiles, slice_m_tile
-from moe_kernels.backends.triton.launch import Launch, cdiv, launch
+from moe_kernels.backends.triton.launch import cdiv, launch
 from moe_kernels.backends.triton.numerics import INTERPRETED
-from moe_kernels.backends.triton.repeats import repeated
 from moe_kernels.quant.e4m3 import Scaled
 
 _COLUMNS, _WARPS = 256, 8
@@ -40,22 +39,14 @@ def transpose_pair(
     """`a[tokens]` and `b`, with their rows' scales moved into the numbers as by `e4m3.balance`."""
     rows = b.data.shape[0]
     factors, scales = table.new_empty((rows, 2), dtype=torch.float16), b.scales.new_empty(groups)
-    _balance(groups, a.scales, b.scales, tokens, table, factors, scales, float(factor))
+    arguments: tuple = a.scales, b.scales, tokens, table, factors, scales, float(factor)
+    launch(_balance_kernel, table.device, groups, arguments, (1024,), num_warps=8)
     blocks = rows // BLOCK_M.value + groups
     left, right = (x.data.new_empty((blocks, x.width, BLOCK_M.value)) for x in (a, b))
     programs = most_row_tiles(table) * (cdiv(a.width, _COLUMNS) + cdiv(b.width, _COLUMNS))
-    _transpose(programs, a.data, b.data, left, right, tokens, factors, table, groups, a.width, b.width)
+    arguments = a.data, b.data, left, right, tokens, factors, table, groups, a.width, b.width
+    launch(_transpose_kernel, table.device, programs, arguments, (_COLUMNS,), num_warps=_WARPS)
     return Transposed(left, right, scales)
-
-
-@repeated
-def _balance(programs: int, *arguments: Any) -> Launch | None:
-    return launch(_balance_kernel, arguments[0].device, programs, arguments, (1024,), num_warps=8)
-
-
-@repeated
-def _transpose(programs: int, *arguments: Any) -> Launch | None:
-    return launch(_transpose_kernel, arguments[0].device, programs, arguments, (_COLUMNS,), num_warps=_WARPS)
 
 
 @triton.jit

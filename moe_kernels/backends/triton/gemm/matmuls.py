@@ -9,8 +9,7 @@ from moe_kernels.backends.triton.gemm import epilogues, persistent
 from moe_kernels.backends.triton.gemm.epilogues import EpilogueTensors
 from moe_kernels.backends.triton.gemm.slice_k import launch_slice_k
 from moe_kernels.backends.triton.gemm.slice_m import launch_slice_m, slice_m_tiles
-from moe_kernels.backends.triton.launch import Launch, cdiv
-from moe_kernels.backends.triton.repeats import repeated
+from moe_kernels.backends.triton.launch import cdiv
 from moe_kernels.backends.triton.rows import gather
 
 _COPY_FROM = 8192  # for a result this wide, a copy of the rows costs less than gathering them in each tile
@@ -29,23 +28,21 @@ def _rows_copied(product: Product) -> Product:
     return product._replace(a=gather(product.a, product.tokens), tokens=None)
 
 
-@repeated
-def slice_m(product: Product, table: Tensor, out: Tensor) -> Launch | None:
+def slice_m(product: Product, table: Tensor, out: Tensor) -> None:
     """Fill `out`."""
     if _persists(product, out):
-        return persistent.slice_m(_rows_copied(product), table, epilogues.store, out)
-    return launch_slice_m(product, table, epilogues.store, EpilogueTensors(out))
+        persistent.slice_m(_rows_copied(product), table, epilogues.store, out)
+    else:
+        launch_slice_m(product, table, epilogues.store, EpilogueTensors(out))
 
 
-@repeated
-def up(
-    product: Product, table: Tensor, activation: Activation, act: Tensor, pre: Tensor | None
-) -> Launch | None:
+def up(product: Product, table: Tensor, activation: Activation, act: Tensor, pre: Tensor | None) -> None:
     """Fill `act`, and `pre` if given."""
     tensors, paired = EpilogueTensors(act, pre), activation.paired
     if _persists(product, act) and (not paired or persistent.pairs(product.b)):
-        return persistent.slice_m(_rows_copied(product), table, epilogues.up, act, pre, activation)
-    return launch_slice_m(product, table, epilogues.up, tensors, activation=activation, paired=paired)
+        persistent.slice_m(_rows_copied(product), table, epilogues.up, act, pre, activation)
+    else:
+        launch_slice_m(product, table, epilogues.up, tensors, activation=activation, paired=paired)
 
 
 def d_act(
@@ -61,20 +58,16 @@ def d_act(
     rows, N = weighted_act.shape
     column_tiles = cdiv(N, slice_m_tiles(product, weighted_act).block_n)
     partial_sums = pre.new_empty(rows, column_tiles, dtype=torch.float32)
-    _d_act(product, table, activation, weighted_act, pre, d_pre, row_weights, partial_sums)
+    tensors = EpilogueTensors(weighted_act, pre, d_pre, row_weights, partial_sums)
+    launch_slice_m(product, table, epilogues.d_act, tensors, activation=activation)
     return partial_sums
 
 
-@repeated
-def _d_act(product: Product, table: Tensor, activation: Activation, *tensors: Tensor) -> Launch | None:
-    return launch_slice_m(product, table, epilogues.d_act, EpilogueTensors(*tensors), activation=activation)
-
-
-@repeated
-def slice_k(a: Tensor, b: Tensor, table: Tensor, to: Destination, tokens: Tensor | None) -> Launch | None:
+def slice_k(a: Tensor, b: Tensor, table: Tensor, to: Destination, tokens: Tensor | None) -> None:
     """Fill `to.out`, or add to it."""
     if to.add is not None or not persistent.fits(a, b, to.out):
-        return launch_slice_k(a, b, table, to, tokens)
+        launch_slice_k(a, b, table, to, tokens)
+        return
     if tokens is not None and b.shape[1] >= _COPY_FROM:
         a, tokens = gather(a, tokens), None
-    return persistent.slice_k(a, b, table, to.out, to.factor, tokens)
+    persistent.slice_k(a, b, table, to.out, to.factor, tokens)

@@ -25,7 +25,7 @@ from moe_kernels.backends.triton.gemm.scheduler import (
 )
 from moe_kernels.backends.triton.gemm.slice_m import add_bias, add_low_rank, terms_of, tile_columns
 from moe_kernels.backends.triton.gemm.tiles import NARROW, hinted, operand
-from moe_kernels.backends.triton.launch import Launch, card, cdiv, launch
+from moe_kernels.backends.triton.launch import card, cdiv, launch
 from moe_kernels.backends.triton.numerics import multiply_add, narrow
 from moe_kernels.backends.triton.views import Matrix, Stack, load_tile
 
@@ -68,7 +68,7 @@ def slice_m(
     out: Tensor,
     pre: Tensor | None = None,
     activation: Activation | None = None,
-) -> Launch | None:
+) -> None:
     """As `launch_slice_m`, for rows that need no gather."""
     a, b, (terms, rank) = product.a, product.b, terms_of(product)
     assert isinstance(b, Tensor) and product.tokens is None
@@ -84,7 +84,7 @@ def slice_m(
     else:
         weights = tma.stacked(b, block_k, block_n, transposed)
     results = [None if x is None else tma.ragged(x, BLOCK_M.value, box_n) for x in (out, pre)]
-    return launch(
+    launch(
         _slice_m_kernel,
         a.device,
         _programs(a.device, most_row_tiles(table) * cdiv(N, block_n)),
@@ -145,15 +145,13 @@ def _slice_m_kernel(
         EPILOGUE(acc, Tile(rows, rows < end, n, N, first_row, end), EpilogueTensors(out, pre), ACT)
 
 
-def slice_k(
-    a: Tensor, b: Tensor, table: Tensor, out: Tensor, factor: float, tokens: Tensor | None
-) -> Launch | None:
+def slice_k(a: Tensor, b: Tensor, table: Tensor, out: Tensor, factor: float, tokens: Tensor | None) -> None:
     """`Backend.slice_k`, where nothing is added to."""
     (groups, M, N), transposed = out.shape, out.stride(2) != 1
     block_n, block_k, box_n = _blocks(out)
     rows = tma.ragged(a, block_k, BLOCK_M.value) if tokens is None else None
     tiles = groups * cdiv(M, BLOCK_M.value) * cdiv(N, block_n)
-    return launch(
+    launch(
         _slice_k_kernel,
         a.device,
         _programs(a.device, tiles),

@@ -8,8 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_kernels.backends.triton.launch import Launch, cdiv, launch
-from moe_kernels.backends.triton.repeats import repeated
+from moe_kernels.backends.triton.launch import cdiv, launch
 
 BLOCK_M = tl.constexpr(128)
 _BAND = tl.constexpr(32)  # row tiles in a band of slice-K
@@ -27,14 +26,9 @@ def make_table(group_ends: Tensor, rows: int, zero_rest: bool = False, first: Te
     """
     groups = group_ends.shape[0]
     table = group_ends.new_empty(1 + cdiv(rows, BLOCK_M.value) + groups, _ENTRY.value, dtype=torch.int32)
-    _fill_table(group_ends, first, table, rows, rows if zero_rest else 0)
+    arguments = group_ends, group_ends.stride(0), first, table, rows, rows if zero_rest else 0
+    launch(_table_kernel, table.device, groups + 1, arguments, (256,), num_warps=1)
     return table
-
-
-@repeated
-def _fill_table(group_ends: Tensor, first: Tensor | None, table: Tensor, *ends: int) -> Launch | None:
-    arguments = group_ends, group_ends.stride(0), first, table, *ends
-    return launch(_table_kernel, table.device, group_ends.shape[0] + 1, arguments, (256,), num_warps=1)
 
 
 def group_starts(table: Tensor, groups: int) -> Tensor:

@@ -7,27 +7,25 @@ from torch import Tensor
 from moe_kernels.backends.protocol import Destination
 from moe_kernels.backends.triton.gemm.scheduler import BLOCK_M, group_rows, slice_k_tile
 from moe_kernels.backends.triton.gemm.tiles import NARROW, choose_tiles, hinted, is_regular, operand
-from moe_kernels.backends.triton.launch import Launch, cdiv, launch
+from moe_kernels.backends.triton.launch import cdiv, launch
 from moe_kernels.backends.triton.numerics import multiply_add
 from moe_kernels.backends.triton.views import Matrix, Stack, load_tile, of_group, store_tile, transposed
 
 
-def launch_slice_k(
-    a: Tensor, b: Tensor, table: Tensor, to: Destination, tokens: Tensor | None
-) -> Launch | None:
+def launch_slice_k(a: Tensor, b: Tensor, table: Tensor, to: Destination, tokens: Tensor | None) -> None:
     """See `Backend.slice_k`."""
     out, add, factor = to
     groups, M, N = out.shape
     if b.shape[0] == 0:  # on `hopper`, an empty batch alone would compile this kernel
         out.zero_() if add is None else out.masked_fill_(~add[:, None, None], 0)
-        return None
+        return
     if M <= NARROW < N and tokens is None:  # only a tile's columns can be few
         a, b, out, M, N = b, a, out.mT, N, M
     # A group may start at any row, so only loads along the columns can be wide.
     tiles = choose_tiles(a, N, a.stride(1) == b.stride(1) == 1 and is_regular(a, b, out), slice_k=True)
     # A load of indices in the loop halves the buffers that the compiler makes.
     stages = tiles.stages if tokens is None else 2 * tiles.stages - 1
-    made = launch(
+    launch(
         _slice_k_kernel,
         a.device,
         groups * cdiv(M, BLOCK_M.value) * cdiv(N, tiles.block_n),
@@ -36,7 +34,6 @@ def launch_slice_k(
         num_warps=tiles.warps,
         num_stages=stages,
     )
-    return None if a.element_size() == 4 else made  # TF32 may be switched at any time
 
 
 @triton.jit(do_not_specialize_on_alignment=["tokens", "add"])

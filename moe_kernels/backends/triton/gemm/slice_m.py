@@ -11,7 +11,7 @@ from moe_kernels.backends.protocol import Product
 from moe_kernels.backends.triton.gemm.epilogues import EpilogueTensors, Tile
 from moe_kernels.backends.triton.gemm.scheduler import BLOCK_M, most_row_tiles, slice_m_tile
 from moe_kernels.backends.triton.gemm.tiles import Tiles, choose_tiles, hinted, is_regular, operand
-from moe_kernels.backends.triton.launch import Launch, cdiv, launch
+from moe_kernels.backends.triton.launch import cdiv, launch
 from moe_kernels.backends.triton.numerics import multiply_add
 from moe_kernels.backends.triton.views import Matrix, Stack, addresses, load_tile, of_group
 
@@ -46,7 +46,7 @@ def launch_slice_m(
     *,
     activation: Activation | None = None,
     paired: bool = False,
-) -> Launch | None:
+) -> None:
     """Multiply, and hand each tile to `epilogue`, one of `epilogues`, with `tensors`.
 
     Args:
@@ -55,10 +55,10 @@ def launch_slice_m(
     a, b, (terms, rank) = product.a, product.b, terms_of(product)
     assert isinstance(b, Tensor)
     if product.rows == 0:
-        return None
+        return
     (groups, K, N), tiles = b.shape, slice_m_tiles(product, tensors.out)
     sizes = groups, hinted(K), hinted(N // 2 if paired else N)
-    made = launch(
+    launch(
         _slice_m_kernel,
         a.device,
         most_row_tiles(table) * cdiv(N, tiles.block_n),
@@ -67,7 +67,6 @@ def launch_slice_m(
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
-    return None if a.element_size() == 4 else made  # TF32 may be switched at any time
 
 
 @triton.jit(do_not_specialize=["groups"], do_not_specialize_on_alignment=["tokens"])

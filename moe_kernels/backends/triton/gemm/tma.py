@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -10,19 +10,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_kernels.backends.triton.launch import INTERPRETED, Descriptor
+from moe_kernels.backends.triton.launch import INTERPRETED, Descriptor, Memory
 
 FAR = tl.constexpr(2**30)
-
-
-class _Base(NamedTuple):
-    """All that a launch asks of a descriptor's tensor. The cache must not keep a real one alive."""
-
-    address: int
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return self.address
 
 
 Maker = Callable[[Any, list[int], list[int], list[int]], Any]  # (base, shape, strides, box) -> a descriptor
@@ -42,7 +32,7 @@ def _describe(make: Maker, base: Any, shape: tuple, strides: tuple, box: tuple) 
 
 @lru_cache(maxsize=8192)  # from step to step, most tensors come back at the same addresses
 def _describe_at(make: Maker, address: int, dtype: torch.dtype, *layout: tuple) -> Descriptor:
-    return _describe(make, _Base(address, dtype), *layout)
+    return _describe(make, Memory(address, dtype), *layout)
 
 
 def describe(

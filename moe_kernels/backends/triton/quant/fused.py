@@ -19,7 +19,7 @@ from moe_kernels.backends.triton.gemm.epilogues import EpilogueTensors, Tile
 from moe_kernels.backends.triton.gemm.scheduler import BLOCK_M, group_rows, most_row_tiles, slice_m_tile
 from moe_kernels.backends.triton.gemm.slice_m import Terms, add_terms, terms_of, tile_columns
 from moe_kernels.backends.triton.gemm.tiles import operand
-from moe_kernels.backends.triton.launch import Launch, card, cdiv, launch
+from moe_kernels.backends.triton.launch import card, cdiv, launch
 from moe_kernels.backends.triton.numerics import INTERPRETED, multiply_add
 from moe_kernels.backends.triton.quant.decoders import (
     Packed,
@@ -29,7 +29,6 @@ from moe_kernels.backends.triton.quant.decoders import (
     load_scales,
     matrix_of,
 )
-from moe_kernels.backends.triton.repeats import repeated
 from moe_kernels.backends.triton.views import Matrix, Stack, addresses
 from moe_kernels.quant.encoded import Encoded
 
@@ -57,20 +56,19 @@ class Work(NamedTuple):
     N: tl.tensor
 
 
-@repeated
 def launch_fused(
     product: Product, table: Tensor, epilogue: Any, activation: Activation | None, *outputs: Tensor | None
-) -> Launch | None:
+) -> None:
     """As the portable `launch_slice_m`, for a packed `b`. `outputs` are the `EpilogueTensors`."""
     stack, tensors = product.b, EpilogueTensors(*outputs)
     assert isinstance(stack, Encoded)
     if product.rows == 0:
-        return None
+        return
     paired = epilogue is epilogues.up and activation is not None and activation.paired
     a, (groups, K, N), (terms, rank) = product.a, stack.shape, terms_of(product)
     config = FusedConfig(stack.transposed, K % BLOCK_K.value == 0, paired, rank)
     sizes = groups, N // 2 if paired else N
-    return launch(
+    launch(
         _fused_kernel,
         a.device,
         most_row_tiles(table) * cdiv(N, BLOCK_N.value),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moe_kernels.backends.protocol import Groups, Product
 from moe_kernels.backends.triton.gemm.scheduler import group_rows, group_starts, make_table
-from moe_kernels.backends.triton.launch import Launch, cdiv, launch
+from moe_kernels.backends.triton.launch import cdiv, launch
 from moe_kernels.backends.triton.quant.decoders import (
     Packed,
     as_argument,
@@ -17,7 +17,6 @@ from moe_kernels.backends.triton.quant.decoders import (
     load_scales,
     matrix_of,
 )
-from moe_kernels.backends.triton.repeats import repeated
 from moe_kernels.quant import formats
 from moe_kernels.quant.encoded import Encoded
 
@@ -42,16 +41,15 @@ def in_pieces(product: Product, stack: Encoded, groups: Groups) -> Iterator[tupl
         yield product._replace(**terms), table
 
 
-@repeated
-def decode_into(out: Tensor, stack: Encoded, first: int, table: Tensor) -> Launch | None:
+def decode_into(out: Tensor, stack: Encoded, first: int, table: Tensor) -> None:
     """Fill contiguous `out` with the stored matrices from `first` on. Those without rows may be left out."""
     if (decoder := decoder_of(stack)) is None:
         formats.decode(formats.take(stack, slice(first, first + len(out))), out)
-        return None
+        return
     count, rows, columns = out.shape
     programs = count * cdiv(rows, _ROWS) * cdiv(columns, _COLUMNS)
     arguments = out, as_argument(stack), table, first
-    return launch(_decode_kernel, out.device, programs, arguments, (decoder, _ROWS, _COLUMNS), num_warps=4)
+    launch(_decode_kernel, out.device, programs, arguments, (decoder, _ROWS, _COLUMNS), num_warps=4)
 
 
 @triton.jit(do_not_specialize=["first"])

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moe_kernels.backends.routing import Routed, RouterConfig
 from moe_kernels.backends.triton.launch import cdiv, launch, power_of_two
+from moe_kernels.backends.triton.replay import replayed
 from moe_kernels.backends.triton.routing import rounding
 from moe_kernels.backends.triton.routing.scores import (
     balance_factors,
@@ -168,6 +169,7 @@ def _total_kernel(
     tl.store(out + 2 * (E + 2) + scalar, totals, scalar < 3)
 
 
+@replayed
 def route(logits: Tensor, selection_bias: Tensor, real: Tensor | None, config: RouterConfig) -> Routed:
     """See `FusedRouting.route`."""
     (tokens, experts), device, k, sequences = logits.shape, logits.device, config.top_k, config.sequences

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_kernels.backends.protocol import Plan
 from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, compile_ahead, launch
-from moe_kernels.backends.triton.repeats import repeated
+from moe_kernels.backends.triton.replay import replayed
 from moe_kernels.backends.triton.sort.bitonic import WARPS
 from moe_kernels.backends.triton.sort.radix import MAX_BITS, MIN_BITS, count_tile, place_tile, scan_table
 
@@ -80,6 +80,7 @@ def plan_place_kernel(
 _compiled: set[int] = set()  # numbers of experts
 
 
+@replayed
 def plan(expert_ids: Tensor, num_experts: int) -> Plan:
     """`Backend.plan` for up to `MAX_EXPERTS` experts."""
     if num_experts not in _compiled:
@@ -93,15 +94,9 @@ def plan(expert_ids: Tensor, num_experts: int) -> Plan:
     if slots == 0:
         result.group_ends.zero_()
         return result
-    _place(expert_ids, new(bins * tiles), tiles, bins, *result)
+    table, device, constants = new(bins * tiles), expert_ids.device, (bins, _LOG_TILE)
+    arguments: tuple = expert_ids, slots, expert_ids.shape[1], *expert_ids.stride(), num_experts, table
+    launch(plan_count_kernel, device, tiles, arguments, constants, num_warps=WARPS)
+    arguments += (scan_table(table, 0, 1, tiles, bins), *result)
+    launch(plan_place_kernel, device, tiles, arguments, constants, num_warps=WARPS)
     return result
-
-
-@repeated
-def _place(ids: Tensor, table: Tensor, tiles: int, bins: int, *result: Tensor) -> list:
-    arguments = ids, ids.numel(), ids.shape[1], *ids.stride(), len(result[-1]), table
-    device, constants = ids.device, (bins, _LOG_TILE)
-    counted = launch(plan_count_kernel, device, tiles, arguments, constants, num_warps=WARPS)
-    scans = scan_table(table, 0, 1, tiles, bins)
-    arguments += (len(scans), *result)
-    return [counted, *scans, launch(plan_place_kernel, device, tiles, arguments, constants, num_warps=WARPS)]

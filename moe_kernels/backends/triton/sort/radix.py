@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_kernels.backends.triton.launch import INTERPRETED, Launch, launch
+from moe_kernels.backends.triton.launch import INTERPRETED, launch
 from moe_kernels.backends.triton.sort.bitonic import sort_digits
 
 MIN_BITS, MAX_BITS = 5, 10  # of a digit
@@ -60,9 +60,9 @@ def scan_kernel(
         total += tl.sum(counts, 0)
 
 
-def _scan(table: Tensor, programs: int, first_line: int, tiles: int, bins: int) -> Launch | None:
+def _scan(table: Tensor, programs: int, first_line: int, tiles: int, bins: int) -> None:
     arguments = table, first_line, tiles, bins
-    return launch(scan_kernel, table.device, programs, arguments, (_SCAN_TILES, _SCAN_BINS), num_warps=8)
+    launch(scan_kernel, table.device, programs, arguments, (_SCAN_TILES, _SCAN_BINS), num_warps=8)
 
 
 @cache
@@ -71,17 +71,17 @@ def _compile_scan(device: torch.device) -> None:
     _scan(torch.empty(0, dtype=torch.int32, device=device), 1, 0, 0, 1 << MIN_BITS)
 
 
-def scan_table(table: Tensor, first_line: int, rows: int, tiles: int, bins: int, passes: int = 1) -> list:
-    """Between the two kernels: turn a big table's counts into running totals. Returns that launch, or none.
+def scan_table(table: Tensor, first_line: int, rows: int, tiles: int, bins: int, passes: int = 1) -> int:
+    """Between the two kernels: turn a big table's counts into running totals. Returns 1 if it did, else 0.
 
     Each program sums a small table for itself. That grows as the square of the tiles, but saves a launch.
     """
     most_unscanned = 4 if INTERPRETED else 256 if rows * bins * passes <= 512 else 64
     if tiles <= most_unscanned:
         _compile_scan(table.device)
-        return []
-    launched = _scan(table, rows * bins // _SCAN_BINS, first_line, tiles, bins)
-    return [launched]
+        return 0
+    _scan(table, rows * bins // _SCAN_BINS, first_line, tiles, bins)
+    return 1
 
 
 @triton.jit

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch
-from moe_kernels.backends.triton.repeats import repeated
+from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch, rehearsal
+from moe_kernels.backends.triton.replay import replayed
 from moe_kernels.backends.triton.sort.bitonic import WARPS, sort_digits
 from moe_kernels.backends.triton.sort.radix import (
     MAX_BITS,
@@ -160,27 +160,20 @@ def _sort_long(keys: Tensor, rows: int, settings: tuple[int, ...], values: Tenso
     buffers = [(values, indices)]  # the passes write to these in turn, and the last one to the result
     if passes > 1:
         buffers.append((torch.empty_like(keys), indices.new_empty(cdiv(rows * length, 2))))
-    _run_passes(keys, table, settings, (rows, tiles, passes, bits), ahead, *buffers)
-
-
-@repeated
-def _run_passes(
-    keys: Tensor, table: Tensor, settings: tuple, sizes: tuple, ahead: bool, *buffers: tuple
-) -> list:
-    (rows, tiles, passes, bits), device, indices = sizes, keys.device, buffers[0][1]
-    programs, constants, made = rows * tiles, (ahead, bits, _LOG_TILE), []
+    device, constants = keys.device, (ahead, bits, _LOG_TILE)
     limits: dict = {"num_warps": WARPS, "maxnreg": 128 if ahead else 80}  # 80 fits three programs on one SM
     for done in range(passes):
         arguments, target = (keys, *settings, done * bits, table), buffers[(passes - 1 - done) % 2]
         if done == 0 or not ahead:
-            made.append(launch(sort_count_kernel, device, programs, arguments, constants, num_warps=WARPS))
-        scans = scan_table(table, done * programs if ahead else 0, rows, tiles, 1 << bits, passes)
-        arguments += (len(scans), indices, *target)
-        made += [*scans, launch(sort_place_kernel, device, programs, arguments, constants, **limits)]
+            launch(sort_count_kernel, device, programs, arguments, constants, num_warps=WARPS)
+        scanned = scan_table(table, done * programs if ahead else 0, rows, tiles, 1 << bits, passes)
+        launch(
+            sort_place_kernel, device, programs, (*arguments, scanned, indices, *target), constants, **limits
+        )
         keys, indices = target
-    return made
 
 
+@replayed
 def sort(keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
     """`Backend.sort`."""
     dtype = keys.dtype
@@ -189,6 +182,8 @@ def sort(keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, 
         return values.view(dtype), indices
     keys, (rows, length) = keys.contiguous(), keys.shape
     values, indices = keys.new_empty(rows, length), keys.new_empty(rows, length, dtype=torch.int64)
+    if rehearsal.get() is not None:  # no kernel will write them, and torch may index by them
+        indices.zero_()
     signed = key_bits is None and dtype.is_signed
     settings = length, 8 * dtype.itemsize if key_bits is None else key_bits, int(signed), int(descending)
     if rows and length > 1 << _LOG_TILE:
