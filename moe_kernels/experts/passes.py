@@ -1,6 +1,7 @@
 """The step's forward and backward pass as functions of tensors alone, so that a back end can replay them."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -32,7 +33,7 @@ def forward(tensors: Tensors, options: Options) -> tuple[Tensor, Tensors, Tensor
 
 def backward(tensors: Tensors, options: Options, wanted: tuple[str, ...], deliveries: Deliveries) -> dict:
     """All stages. The result's gradient is the tensor named "grad"."""
-    return in_stages(tensors, options, wanted, lambda *stage: run_stage(*stage, options, deliveries))
+    return in_stages(tensors, options, wanted, partial(run_stage, options=options, deliveries=deliveries))
 
 
 def in_stages(tensors: Tensors, options: Options, wanted: Collection[str], stage: Stage) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from moe_kernels.backends.triton.launch import Descriptor, Launch, listener
 
@@ -91,10 +92,10 @@ def _allocate(make: Callable[..., Tensor], number: int, like: _Buffer, buffers: 
     buffers[number] = make(*like.view, like.dtype)
 
 
-def _call(op: Any, args: tuple, kwargs: dict, number: int | None, buffers: Buffers) -> None:
-    find = partial(_find, buffers)
+def _call(op: Any, places: tuple[tuple, dict], number: int | None, buffers: Buffers) -> None:
+    args, kwargs = _map(partial(_find, buffers), places)
     with torch._C._DisableAutocast():  # whatever autocast did to the op is on the tape
-        result = op(*_map(find, args), **_map(find, kwargs))
+        result = op(*args, **kwargs)
     if number is not None:
         buffers[number] = result
 
@@ -155,11 +156,11 @@ class Recorder(TorchDispatchMode):
         return Tape(instructions, result, len(self.buffers) - self.given, overlaps) if self.complete else None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs, read = kwargs or {}, []
-        _map(lambda x: isinstance(x, Tensor) and read.append(_Buffer.of(x)), (args, kwargs))
+        kwargs = kwargs or {}
+        read = [_Buffer.of(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if op._schema.is_mutable:
             places = _map(self._tensor_place, (args, kwargs))  # before the op can change a shape
-            self.instructions.append(partial(_call, op, *places, None))
+            self.instructions.append(partial(_call, op, places, None))
         result = op(*args, **kwargs)
         if not isinstance(result, Tensor) or result.device != self.device:  # such as a value for the host
             self.complete = False
@@ -180,7 +181,7 @@ class Recorder(TorchDispatchMode):
             make = getattr(torch._C._dynamo.guards, f"_empty_strided_{self.device.type}")
             self.instructions.append(partial(_allocate, make, number, new))
         else:
-            self.instructions.append(partial(_call, op, *_map(self._tensor_place, (args, kwargs)), number))
+            self.instructions.append(partial(_call, op, _map(self._tensor_place, (args, kwargs)), number))
         self.buffers.append(new)
 
     def _note_launch(self, launch: Launch | None) -> None:
