@@ -23,11 +23,12 @@ from moe_kernels.backends.triton.gemm.scheduler import (
     slice_k_tile,
     slice_m_tile,
 )
+from moe_kernels.backends.triton.gemm.slice_k import is_near, token_offsets
 from moe_kernels.backends.triton.gemm.slice_m import add_bias, add_low_rank, terms_of, tile_columns
 from moe_kernels.backends.triton.gemm.tiles import NARROW, hinted, operand
 from moe_kernels.backends.triton.launch import card, cdiv, launch
 from moe_kernels.backends.triton.numerics import multiply_add, narrow
-from moe_kernels.backends.triton.views import Matrix, Stack, load_tile
+from moe_kernels.backends.triton.views import Matrix, Stack
 
 _STAGES = 4
 
@@ -156,7 +157,7 @@ def slice_k(a: Tensor, b: Tensor, table: Tensor, out: Tensor, factor: float, tok
         a.device,
         _programs(a.device, tiles),
         (operand(a), tokens, table, tiles, hinted(M), N, float(factor)),
-        (transposed, block_n, block_k, box_n),
+        (is_near(a, tokens), transposed, block_n, block_k, box_n),
         descriptors=(
             rows,
             tma.ragged(b, block_k, block_n),
@@ -179,6 +180,7 @@ def _slice_k_kernel(
     M: tl.tensor,
     N: tl.tensor,
     factor: tl.tensor,
+    NEAR: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -195,8 +197,8 @@ def _slice_k_kernel(
                 x = tma.load_rows(a_rows, row, end, m * BLOCK_M)
             else:
                 rows, ms = row + tl.arange(0, BLOCK_K), m * BLOCK_M + tl.arange(0, BLOCK_M)
-                sources = tl.load(tokens + rows, rows < end, 0)
-                x = load_tile(a, sources, ms, (rows < end)[:, None] & (ms < M)[None, :])
+                starts = a.pointer + token_offsets(a, tokens + rows, rows < end, NEAR)
+                x = tl.load(starts[:, None] + ms[None, :], (rows < end)[:, None] & (ms < M)[None, :], 0.0)
             acc = multiply_add(x.T, tma.load_rows(b, row, end, n * BLOCK_N), acc, "ieee")
 
         boxes = blocks(narrow(acc * factor, out.dtype), BLOCK_N // BOX_N)

@@ -9,7 +9,27 @@ from moe_kernels.backends.triton.gemm.scheduler import BLOCK_M, group_rows, slic
 from moe_kernels.backends.triton.gemm.tiles import NARROW, choose_tiles, hinted, is_regular, operand
 from moe_kernels.backends.triton.launch import cdiv, launch
 from moe_kernels.backends.triton.numerics import multiply_add
-from moe_kernels.backends.triton.views import Matrix, Stack, load_tile, of_group, store_tile, transposed
+from moe_kernels.backends.triton.views import (
+    Matrix,
+    Stack,
+    addresses,
+    load_tile,
+    of_group,
+    store_tile,
+    transposed,
+)
+
+
+def is_near(a: Tensor, tokens: Tensor | None) -> bool:
+    """For `token_offsets`: rows are gathered, and 32 bits reach them all."""
+    return tokens is not None and a.shape[0] * a.stride(0) < 2**31
+
+
+@triton.jit
+def token_offsets(a: Matrix, tokens: tl.tensor, live: tl.tensor, NEAR: tl.constexpr) -> tl.tensor:
+    """Where the tokens' rows start. In the main loop, 64-bit products cost a sixth of the speed."""
+    sources = tl.load(tokens, live, 0)
+    return (sources if NEAR else sources.to(tl.int64)) * a.row_stride
 
 
 def launch_slice_k(a: Tensor, b: Tensor, table: Tensor, to: Destination, tokens: Tensor | None) -> None:
@@ -30,7 +50,13 @@ def launch_slice_k(a: Tensor, b: Tensor, table: Tensor, to: Destination, tokens:
         a.device,
         groups * cdiv(M, BLOCK_M.value) * cdiv(N, tiles.block_n),
         (operand(a), operand(b), operand(out), tokens, add, table, hinted(M), hinted(N), float(factor)),
-        (tokens is not None and tiles.block_n >= N, tiles.block_n, tiles.block_k, tiles.precision),
+        (
+            is_near(a, tokens),
+            tokens is not None and tiles.block_n >= N,
+            tiles.block_n,
+            tiles.block_k,
+            tiles.precision,
+        ),
         num_warps=tiles.warps,
         num_stages=stages,
     )
@@ -47,6 +73,7 @@ def _slice_k_kernel(
     M: tl.tensor,
     N: tl.tensor,
     factor: tl.tensor,
+    NEAR: tl.constexpr,
     GROUPS_FIRST: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -64,15 +91,21 @@ def _slice_k_kernel(
             return
     ms, ns = m * BLOCK_M + tl.arange(0, BLOCK_M), n * BLOCK_N + tl.arange(0, BLOCK_N)
 
+    ks = tl.arange(0, BLOCK_K)
+    # Ampere's code would not pipeline a tile that is transposed after its load.
+    left = addresses(transposed(a), ms, ks if tokens is None else tl.zeros_like(ks))
+    right = addresses(b, ks, ns)
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     # At least one k-iteration: with a path round the loop, ptxas serialises the matrix instructions.
     for k_iter in range(tl.maximum((end - start + BLOCK_K - 1) // BLOCK_K, 1)):
-        rows = start + k_iter * BLOCK_K + tl.arange(0, BLOCK_K)
-        live = rows < end
-        sources = rows if tokens is None else tl.load(tokens + rows, live, 0)
-        # Ampere's code would not pipeline a tile that is transposed after its load.
-        x = load_tile(transposed(a), ms, sources, (ms < M)[:, None] & live[None, :])
-        y = load_tile(b, rows, ns, live[:, None] & (ns < N)[None, :])
+        row = start + k_iter * BLOCK_K
+        live = ks < end - row
+        if tokens is None:
+            offsets = row.to(tl.int64) * a.row_stride
+        else:
+            offsets = token_offsets(a, tokens + row + ks, live, NEAR)[None, :]
+        x = tl.load(left + offsets, (ms < M)[:, None] & live[None, :], 0.0)
+        y = tl.load(right + row.to(tl.int64) * b.row_stride, live[:, None] & (ns < N)[None, :], 0.0)
         acc = multiply_add(x, y, acc, PRECISION)
 
     matrix, mask = of_group(out, group), (ms < M)[:, None] & (ns < N)[None, :]

@@ -33,7 +33,7 @@ def choose_tiles(a: Tensor, N: int, regular: bool, slice_k: bool = False) -> Til
     """
     limits, single = card(a.device), a.dtype == torch.float32
     if N <= NARROW and regular and not single:  # several programs to a multiprocessor keep the memory busy
-        return Tiles(max(power_of_two(N), 16), 64, "ieee", stages=3, warps=4)
+        return Tiles(max(power_of_two(N), 16), 64, "ieee", stages=2 if slice_k else 3, warps=4)
     if limits.capability < 90 and regular and not single:  # each warp takes 64 x 64, to load least per MMA
         block_n = 256 if slice_k and N > 128 else 128
         return Tiles(block_n, 32, "ieee", stages=4, warps=block_n // 32)
