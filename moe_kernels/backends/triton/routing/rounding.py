@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe_kernels.backends.routing import Routed, RouterConfig
+from moe_kernels.backends.triton.histogram import histogram
 from moe_kernels.backends.triton.launch import cdiv, launch, power_of_two
 from moe_kernels.backends.triton.routing.scores import load_logits, softmax, tile_shape, weigh
 from moe_kernels.backends.triton.routing.top_k import take_best
@@ -42,20 +43,23 @@ def _move_kernel(
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program finds, bit by bit, the key of the last token that its expert must move."""
+    """A program finds, byte by byte, the key of the last token that its expert must move."""
     expert, column, offsets = tl.program_id(0), tl.arange(0, COLUMNS), tl.arange(0, BLOCK)
     line, count = table + expert.to(tl.int64) * tokens, tl.load(counts + expert)
     quota = (count + tile // 2) // tile * tile
     quota = tl.where(quota * K > tl.sum(tl.load(counts + column, column < E, 0)), quota - tile, quota)
     takes, moves = quota > count, tl.abs(quota - count).to(tl.int32)
     tl.store(counts + E + expert, 0)
-    threshold, above = 0, 0  # `above` keys are higher than any that the threshold can still become
-    for bit in range(31):
-        trial, reached = threshold | (0x40000000 >> bit), tl.zeros([BLOCK], tl.int32)
+    threshold, above = 0, 0  # its leading bytes, and the keys that are higher than any with those
+    digit = tl.arange(0, 256)
+    for byte in range(4):
+        shift, sizes = 24 - 8 * byte, tl.zeros([256], tl.int32)
         for first in range(0, tokens, BLOCK):
-            reached += (_urgency(line, first + offsets, tokens, takes)[1] >= trial).to(tl.int32)
-        total = tl.sum(reached)
-        threshold, above = tl.where(total >= moves, trial, threshold), tl.where(total >= moves, above, total)
+            leading = _urgency(line, first + offsets, tokens, takes)[1] >> shift
+            sizes += histogram(tl.where(leading >> 8 == threshold, leading & 255, -1), 256)
+        reached = above + tl.cumsum(sizes, 0, reverse=True)
+        chosen = tl.max(tl.where((reached >= moves) & (sizes > 0), digit, 0))
+        threshold, above = threshold << 8 | chosen, above + tl.sum(tl.where(digit > chosen, sizes, 0))
     for first in range(0, tokens, BLOCK):
         found, keys = _urgency(line, first + offsets, tokens, takes)
         tied = (keys == threshold).to(tl.int32)

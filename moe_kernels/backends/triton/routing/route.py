@@ -24,7 +24,8 @@ from moe_kernels.backends.triton.routing.scores import (
 )
 from moe_kernels.backends.triton.routing.top_k import take_best
 
-_PROGRAMS = 768  # enough to fill a card, and few enough for one program to add up
+# Enough warps to fill a card, in few enough programs for one to add up their sums.
+_PROGRAMS, _WARPS = 528, 8
 
 
 @triton.jit
@@ -175,7 +176,7 @@ def route(logits: Tensor, selection_bias: Tensor, real: Tensor | None, config: R
     (tokens, experts), device, k, sequences = logits.shape, logits.device, config.top_k, config.sequences
     group_size = experts // config.num_groups
     height, width = tile_shape(power_of_two(config.num_groups) * power_of_two(group_size))
-    length = tokens // sequences
+    height, length = height * _WARPS // 4, tokens // sequences
     parts = max(min(cdiv(length, height), _PROGRAMS // sequences), 1)
     ids = logits.new_empty(tokens, config.slots, dtype=torch.int64)
     sums, records = (
@@ -193,14 +194,13 @@ def route(logits: Tensor, selection_bias: Tensor, real: Tensor | None, config: R
         power_of_two(group_size),
     )
     constants: tuple = experts, k, config.sigmoid, config.normalize, *groups, height, width, power_of_two(k)
-    launch(
-        _route_kernel, device, sequences * parts, (*tensors, length, parts, tokens, config.scale), constants
-    )
+    arguments: tuple = *tensors, length, parts, tokens, config.scale
+    launch(_route_kernel, device, sequences * parts, arguments, constants, num_warps=_WARPS)
 
     coefficients = config.balance_loss, config.sequence_balance_loss, config.z_loss
     constants = experts, k, 8 * tile_shape(experts)[0], power_of_two(experts)
     if config.sequence_balance_loss:
-        arguments: tuple = records, sums, None, None, parts, 0, *coefficients
+        arguments = records, sums, None, None, parts, 0, *coefficients
         launch(_total_kernel, device, sequences, arguments, constants, num_warps=16)
         records, parts = sums, sequences
     arguments = records, sums, out.counts, out.loss, parts, sequences, *coefficients

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moe_kernels.backends.triton.histogram import histogram
 from moe_kernels.backends.triton.launch import INTERPRETED, launch
 from moe_kernels.backends.triton.sort.bitonic import sort_digits
 
@@ -23,7 +24,7 @@ _SCAN_TILES, _SCAN_BINS = (4, 32) if INTERPRETED else (1024, 4)
 @triton.jit
 def count_tile(digits: tl.tensor, table: tl.tensor, BINS: tl.constexpr) -> None:
     """Fill this program's line of the table. Lanes past the row's end must hold the highest digit."""
-    tl.store(table + tl.program_id(0).to(tl.int64) * BINS + tl.arange(0, BINS), tl.histogram(digits, BINS))
+    tl.store(table + tl.program_id(0).to(tl.int64) * BINS + tl.arange(0, BINS), histogram(digits, BINS))
 
 
 @triton.jit

@@ -22,7 +22,8 @@ from moe_kernels.backends.triton.sort.radix import (
 )
 
 _LOG_SHORT_TILE, _LOG_TILE = (5, 6) if INTERPRETED else (10, 12)
-_AHEAD_TILES = 5 if INTERPRETED else 512  # up to here, counting with atomics costs less than a launch
+_FEW_KEYS = 256 if INTERPRETED else 2**21  # up to here, tiles of half the size keep more of the card busy
+_AHEAD_TILES = 5 if INTERPRETED else 64  # up to here, counting with atomics costs less than a launch
 _RUN_TIME = ["keys", "length", "key_bits", "signed", "descending", "rows", "shift", "scanned"]
 
 
@@ -82,7 +83,7 @@ def _find_tile(length: tl.tensor, LOG_TILE: tl.constexpr) -> tuple[tl.tensor, tl
     return tiles, (tl.program_id(0) // tiles).to(tl.int64) * length, tl.program_id(0) % tiles << LOG_TILE
 
 
-@triton.jit(do_not_specialize=_RUN_TIME)
+@triton.jit(do_not_specialize=_RUN_TIME[2:])  # memory bounds it, so aligned keys are worth a compilation
 def sort_count_kernel(
     keys: tl.tensor,
     length: tl.tensor,
@@ -153,15 +154,19 @@ def _sort_long(keys: Tensor, rows: int, settings: tuple[int, ...], values: Tenso
     """`settings` are the kernels' `length`, `key_bits`, `signed` and `descending`."""
     length, key_bits = settings[:2]
     bits = max(key_bits, MIN_BITS) if key_bits <= MAX_BITS else 8
-    passes, tiles = cdiv(key_bits, bits) or 1, cdiv(length, 1 << _LOG_TILE)
+    log_tile = _LOG_TILE - (rows * length <= _FEW_KEYS)
+    passes, tiles = cdiv(key_bits, bits) or 1, cdiv(length, 1 << log_tile)
     programs = rows * tiles
     ahead = passes > 1 and programs <= _AHEAD_TILES  # each pass counts for the next
     table = keys.new_empty((passes if ahead else 1) * programs << bits, dtype=torch.int32)
     buffers = [(values, indices)]  # the passes write to these in turn, and the last one to the result
     if passes > 1:
         buffers.append((torch.empty_like(keys), indices.new_empty(cdiv(rows * length, 2))))
-    device, constants = keys.device, (ahead, bits, _LOG_TILE)
-    limits: dict = {"num_warps": WARPS, "maxnreg": 128 if ahead else 80}  # 80 fits three programs on one SM
+    device, constants = keys.device, (ahead, bits, log_tile)
+    limits: dict = {
+        "num_warps": WARPS,
+        "maxnreg": 80 if log_tile == _LOG_TILE else 64,
+    }  # three or four to an SM
     for done in range(passes):
         arguments, target = (keys, *settings, done * bits, table), buffers[(passes - 1 - done) % 2]
         if done == 0 or not ahead:
