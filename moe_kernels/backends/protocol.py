@@ -105,7 +105,10 @@ class Fp8Kernels(Protocol):
         partner: Tensor | None = None,
         tokens: Tensor | None = None,
     ) -> Scaled:
-        """`e4m3.encode(activation(x), partner[tokens])` for rows `[R, K]`, or a stack `[G, N, K]` alone."""
+        """`e4m3.encode(activation(x), partner[tokens])` for rows `[R, K]`, or a stack `[G, N, K]` alone.
+
+        Rows past the last group, as a plan's `tokens` mark them, may be left unwritten.
+        """
 
     def decode(self, x: Scaled, dtype: torch.dtype) -> Tensor:
         """The numbers that rows `[R, K]` stand for."""
@@ -113,7 +116,7 @@ class Fp8Kernels(Protocol):
     def d_act(
         self, d: Tensor, pre: Tensor, row_weights: Tensor, activation: Activation, partners: Partners
     ) -> tuple[Scaled | Tensor, Scaled, Tensor]:
-        """`Backend.d_act` from its finished product `d`."""
+        """`Backend.d_act` from its finished product `d`. With `partners.x` it skips rows like `encode`."""
 
     def slice_m(self, product: ScaledProduct, groups: Groups, dtype: torch.dtype) -> Tensor:
         """As in `Backend`."""

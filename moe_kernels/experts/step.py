@@ -280,9 +280,8 @@ class Step:
             act = Rows(values)
         else:
             pre = self._slice_m(product)
-            act = self._scaled_rows(
-                self.kernels.fp8.encode(pre, options.activation), read="down.a" in self.tensors
-            )
+            scaled = self.kernels.fp8.encode(pre, options.activation, None, self.tokens)
+            act = self._scaled_rows(scaled, read="down.a" in self.tensors)
         if options.keep and pre is not None:
             kept["pre"] = pre
         return act

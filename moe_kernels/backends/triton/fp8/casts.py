@@ -135,6 +135,8 @@ def _encode_kernel(
     count = count // MULTIPLE * MULTIPLE  # tells the compiler that loads along the rows align
     row_blocks = (count + BLOCKS.rows - 1) // BLOCKS.rows
     group, block = tl.program_id(0) // row_blocks, tl.program_id(0) % row_blocks
+    if tokens is not None and tl.load(tokens + block * BLOCKS.rows) < 0:
+        return
     rows = block * BLOCKS.rows + tl.arange(0, BLOCKS.rows)
     matrix, live = of_group(x, group), rows < count
     partners = None if partner is None else _load_partner(partner, tokens, rows, live)
@@ -250,6 +252,8 @@ def _d_act_kernel(
 ) -> None:
     rows = tl.program_id(0) * BLOCKS.rows + tl.arange(0, BLOCKS.rows)
     live = rows < count
+    if x_scales is not None and tokens is not None and tl.load(tokens + tl.program_id(0) * BLOCKS.rows) < 0:
+        return
     pre_partners = None if x_scales is None else _load_partner(x_scales, tokens, rows, live)
     act_partners = _load_partner(d_out_scales, tokens, rows, live)
     inputs = d, pre, tl.load(row_weights + rows, live, 0.0).to(tl.float32)[:, None], width
