@@ -8,13 +8,14 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 from moe_kernels import fp8_weight_cache, pack, use_backend
 from moe_kernels.backends import hopper
 from moe_kernels.backends.hopper import matmuls
 from moe_kernels.backends.multiprocessors import spare_multiprocessors
 from moe_kernels.backends.protocol import Product
-from moe_kernels.backends.triton import launch, tape
+from moe_kernels.backends.triton import launch
 from moe_kernels.backends.triton.replay import replay
 from moe_kernels.backends.triton.views import view
 from moe_kernels.experts import Experts, GradientSink, LowRank, Projection
@@ -169,7 +170,7 @@ class Trace(TorchDispatchMode):
         def described(x):
             return (self.place(x), x.shape, x.stride()) if isinstance(x, torch.Tensor) else x
 
-        self.events.append((what, tape._map(described, arguments)))
+        self.events.append((what, tree_map(described, arguments)))
 
     def place(self, x):
         address = x.data_ptr() if isinstance(x, torch.Tensor | launch.Descriptor) else x
@@ -185,7 +186,7 @@ def traces(monkeypatch):
 
     class Loaded(mock.Mock):
         def words(self, *given):
-            found[-1].events.append((self, tape._map(found[-1].place, given)))
+            found[-1].events.append((self, tree_map(found[-1].place, given)))
             return ()
 
     def allocate(shape, strides, dtype):

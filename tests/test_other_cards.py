@@ -63,8 +63,9 @@ def test_the_persistent_kernels(device, monkeypatch, shared_kib, copied, choices
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shared_kib", [163, 99], ids=["A100", "RTX"])
-def test_amperes_code_on_this_card(shared_kib):
+def test_amperes_code_on_this_card(shared_kib, tmp_path):
     environment = os.environ | {"TRITON_OVERRIDE_ARCH": "sm80", "TRITON_STORE_BINARY_ONLY": "0"}
+    environment["TRITON_CACHE_DIR"] = str(tmp_path)  # another cache may hold the binaries without their PTX
     done = subprocess.run(
         [sys.executable, "-c", AMPERE, str(shared_kib)],
         cwd=Path(__file__).parents[1],

@@ -9,14 +9,13 @@ from torch import Tensor
 from moe_kernels.backends.activation import Activation
 from moe_kernels.backends.protocol import Destination, Groups, Plan, Product
 from moe_kernels.backends.reference import ReferenceBackend
-from moe_kernels.backends.triton import cat, rows
+from moe_kernels.backends.triton import cat, replay, rows
 from moe_kernels.backends.triton.fp8 import TritonFp8
 from moe_kernels.backends.triton.fp8 import matmuls as fp8_matmuls
 from moe_kernels.backends.triton.gemm import matmuls as portable_matmuls
 from moe_kernels.backends.triton.gemm.scheduler import make_table
 from moe_kernels.backends.triton.launch import INTERPRETED, card, compile_ahead
 from moe_kernels.backends.triton.quant.matmuls import PackedMatmuls
-from moe_kernels.backends.triton.replay import replay
 from moe_kernels.backends.triton.routing import TritonRouting
 from moe_kernels.backends.triton.routing.top_k import top_k
 from moe_kernels.backends.triton.sort.plan import MAX_EXPERTS, plan
@@ -52,7 +51,7 @@ class TritonBackend:
 
     routing = TritonRouting()
     compile_ahead = staticmethod(compile_ahead)
-    replay = staticmethod(replay)
+    replay = staticmethod(replay.replay)
     sort = staticmethod(sort_rows)
     cat = staticmethod(cat.cat)
     top_k = staticmethod(top_k)
@@ -88,8 +87,8 @@ class TritonBackend:
     ) -> tuple[Tensor, Tensor, Tensor]:
         d_pre, weighted_act = pre.new_empty(*pre.shape), pre.new_empty(product.rows, product.b.shape[2])
         tensors = weighted_act, d_pre, pre.contiguous(), row_weights.contiguous()
-        partial_sums = self._matmuls(product, groups).d_act(product, groups.table, activation, *tensors)
-        return d_pre, weighted_act, partial_sums[:, 0] if partial_sums.shape[1] == 1 else partial_sums.sum(1)
+        sums = self._matmuls(product, groups).d_act(product, groups.table, activation, *tensors).T
+        return d_pre, weighted_act, sums[0] if len(sums) == 1 else rows.add_up(sums, torch.float32)
 
     def _matmuls(self, product: Product, groups: Groups) -> Any:
         b = product.b

@@ -7,10 +7,12 @@ ordinary path.
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
+from threading import Lock
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +30,7 @@ if _SHORT_PATH:
     from triton._C.libtriton import native_specialize_impl
     from triton.backends.nvidia.compiler import CUDABackend
     from triton.backends.nvidia.driver import make_tensordesc_arg
+    from triton.compiler import code_generator
 
 # How Triton refuses a kernel. Its compiler passes and ptxas raise no type of their own for that.
 _REFUSALS = CompilationError, OutOfResources, AttributeError  # the last for a name that Triton has dropped
@@ -188,9 +191,26 @@ def compile_ahead(work: Callable[[], object]) -> None:
         rehearsal.reset(before)
     if len(jobs) > 1:
         triton.runtime.driver.active.get_current_target()  # builds Triton's own C module, once
-        with ThreadPoolExecutor() as pool:  # the compiler's passes, ptxas and gcc all run without the GIL
+        with _one_front_end_at_a_time(), ThreadPoolExecutor() as pool:
             for job in jobs.values():
                 pool.submit(job)
+
+
+@contextmanager
+def _one_front_end_at_a_time() -> Iterator[None]:
+    """Only the front end needs the GIL. Kernels that shared it would all reach ptxas late."""
+
+    def in_turn(*arguments: Any, **options: Any) -> Any:
+        with turn:
+            return front_end(*arguments, **options)
+
+    with _patching:
+        turn, front_end = Lock(), code_generator.ast_to_ttir
+        code_generator.ast_to_ttir = in_turn
+        try:
+            yield
+        finally:
+            code_generator.ast_to_ttir = front_end
 
 
 def _compile(kernel: Any, device: torch.device, arguments: tuple, options: dict) -> None:
@@ -247,6 +267,7 @@ class _LoadedKernel:
         return words
 
 
+_patching = Lock()
 _loaded: dict[tuple, _LoadedKernel] = {}
 rehearsal: ContextVar[dict | None] = ContextVar("rehearsal", default=None)  # the compilations found so far
 # It is told of each launch, and with None of one that takes the ordinary path.

@@ -1,10 +1,12 @@
-"""Gather and combine: the two kernels that move whole rows, bound by memory bandwidth."""
+"""Gather, combine and a plain sum: the kernels that move whole rows, bound by memory bandwidth."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch, power_of_two
+from moe_kernels.backends.triton.numerics import narrow
 from moe_kernels.backends.triton.views import Matrix, addresses, load_tile, store_tile, view
 
 
@@ -101,3 +103,28 @@ def _combine_kernel(
             value *= tl.where(live, weight, 0.0)[:, None]
         acc += value
     store_tile(out, tokens, columns, acc, mask)
+
+
+def add_up(parts: Tensor, dtype: torch.dtype) -> Tensor:
+    """`parts.sum(0)` for a few rows of partial sums. torch's would cost the host as much as four launches."""
+    out = parts.new_empty(parts.shape[1], dtype=dtype)
+    arguments = parts, out, *parts.shape, *parts.stride()
+    launch(_add_up_kernel, parts.device, cdiv(len(out), 512), arguments, (512,))
+    return out
+
+
+@triton.jit(do_not_specialize=["count", "width", "row_stride", "column_stride"])
+def _add_up_kernel(
+    parts: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    width: tl.int64,
+    row_stride: tl.int64,
+    column_stride: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    acc = tl.zeros([BLOCK], tl.float32)
+    for row in tl.range(count, loop_unroll_factor=4):
+        acc += tl.load(parts + row * row_stride + columns * column_stride, columns < width, 0.0)
+    tl.store(out + columns, narrow(acc, out.dtype.element_ty), columns < width)

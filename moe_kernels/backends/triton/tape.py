@@ -7,12 +7,13 @@ every tensor as a place in one of them. Views therefore leave no trace. A buffer
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from moe_kernels.backends.triton.launch import Descriptor, Launch, listener
 
@@ -21,15 +22,7 @@ _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 
 Buffers = list[Any]  # by number: a tensor, or None before it is made and after it is freed
 Instruction = Callable[[Buffers], object]
-
-
-def _map(function: Callable[[Any], Any], x: Any) -> Any:
-    """`function` on every leaf. torch's `tree_map` would take as long as a launch."""
-    if isinstance(x, dict):
-        return {name: _map(function, value) for name, value in x.items()}
-    if isinstance(x, tuple | list):
-        return getattr(x, "_make", type(x))([_map(function, value) for value in x])
-    return function(x)
+Builder = Callable[[Any], Any]  # from the buffers, or from their addresses
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,14 +34,26 @@ class Place:
     view: tuple | None = None  # its shape and strides, unless it is the buffer itself
 
 
-def _find(buffers: Buffers, x: Any) -> Any:
-    """The tensor at a `Place`. Anything else stays as it is."""
-    if type(x) is not Place:
-        return x
-    buffer = buffers[x.buffer]
-    if x.view is None:
-        return buffer
-    return buffer.as_strided(*x.view, buffer.storage_offset() + x.offset // buffer.element_size())
+def _builder(x: Any, find: Callable[[Place], Builder]) -> Builder:
+    """A function that gives `x` with each `Place` filled in. It skips the parts that have none."""
+    if type(x) is Place:
+        return find(x)
+    if isinstance(x, dict):
+        named = [(name, _builder(value, find)) for name, value in x.items()]
+        return lambda buffers: {name: part(buffers) for name, part in named}
+    if not any(type(leaf) is Place for leaf in tree_leaves(x)):
+        return lambda _: x
+    make, parts = getattr(x, "_make", type(x)), [_builder(value, find) for value in x]
+    return lambda buffers: make([part(buffers) for part in parts])
+
+
+def _tensor_at(place: Place) -> Builder:
+    def view(buffers: Buffers) -> Tensor:
+        buffer = buffers[place.buffer]
+        return buffer.as_strided(*shape, buffer.storage_offset() + place.offset // buffer.element_size())
+
+    shape = place.view or ()
+    return view if shape else itemgetter(place.buffer)
 
 
 class _Buffer(NamedTuple):
@@ -66,34 +71,31 @@ class _Buffer(NamedTuple):
         return cls(start, start + (last + 1) * x.element_size() * (x.numel() > 0), x.dtype, (shape, strides))
 
 
-@dataclass(eq=False)
-class _Launch:
-    """A launch with a `Place` for each tensor, which lie in the buffers `used`."""
+def _launcher(launch: Launch, places: tuple, used: list[int]) -> Instruction:
+    """`places` are those of the launch's descriptors and arguments, which lie in the buffers `used`."""
 
-    launch: Launch
-    starts: list[Place | None]  # of its descriptors
-    used: list[int]
+    def address(place: Place) -> Builder:
+        index, offset = used.index(place.buffer), place.offset
+        return lambda starts: starts[index] + offset
 
-    def __call__(self, buffers: Buffers) -> None:
-        _relocate(self, *[buffers[i].data_ptr() for i in self.used])()
+    def bind(starts: tuple[int, ...]) -> Callable[[], None]:
+        return launch.bind(*addresses(starts))
+
+    launch, addresses = launch._replace(arguments=()), _builder(places, address)
+    return lambda buffers: _bound(bind, *[buffers[number].data_ptr() for number in used])()
 
 
 @lru_cache(maxsize=8192)  # from step to step, most buffers come back at the same addresses
-def _relocate(recorded: _Launch, *addresses: int) -> Callable[[], None]:
-    starts = dict(zip(recorded.used, addresses, strict=True))
-
-    def address(x: Any) -> Any:
-        return starts[x.buffer] + x.offset if type(x) is Place else x
-
-    return recorded.launch.bind(_map(address, recorded.starts), _map(address, recorded.launch.arguments))
+def _bound(bind: Callable[[tuple], Callable[[], None]], *starts: int) -> Callable[[], None]:
+    return bind(starts)
 
 
-def _allocate(make: Callable[..., Tensor], number: int, like: _Buffer, buffers: Buffers) -> None:
-    buffers[number] = make(*like.view, like.dtype)
+def _allocate(make: Callable[[], Tensor], number: int, buffers: Buffers) -> None:
+    buffers[number] = make()
 
 
-def _call(op: Any, places: tuple[tuple, dict], number: int | None, buffers: Buffers) -> None:
-    args, kwargs = _map(partial(_find, buffers), places)
+def _call(op: Any, arguments: Builder, number: int | None, buffers: Buffers) -> None:
+    args, kwargs = arguments(buffers)
     with torch._C._DisableAutocast():  # whatever autocast did to the op is on the tape
         result = op(*args, **kwargs)
     if number is not None:
@@ -104,7 +106,7 @@ class Tape(NamedTuple):
     """What `record` gives."""
 
     instructions: list[tuple[Instruction, list[int]]]  # each with the buffers to free after it
-    result: Any
+    result: Builder
     made: int  # buffers
     overlaps: list[tuple[int, int, int]]  # two given tensors that shared memory, and the bytes between them
 
@@ -119,7 +121,7 @@ class Tape(NamedTuple):
             instruction(buffers)
             for number in freed:
                 buffers[number] = None
-        return _map(partial(_find, buffers), self.result)
+        return self.result(buffers)
 
 
 class Recorder(TorchDispatchMode):
@@ -144,7 +146,7 @@ class Recorder(TorchDispatchMode):
 
     def tape(self, result: Any) -> Tape | None:
         """The tape that ends in `result`, or None if the block cannot be played."""
-        result, given = _map(self._tensor_place, result), [*enumerate(self.buffers[: self.given])]
+        result, given = self._tensors(result), [*enumerate(self.buffers[: self.given])]
         freed = [[n for n, last in self.last_use.items() if last == i] for i in range(len(self.instructions))]
         overlaps = [
             (i, j, a.start - b.start)
@@ -159,15 +161,14 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         read = [_Buffer.of(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if op._schema.is_mutable:
-            places = _map(self._tensor_place, (args, kwargs))  # before the op can change a shape
-            self.instructions.append(partial(_call, op, places, None))
+            changed = self._tensor_place(args[0])  # before the op can change its shape
+            self.instructions.append(partial(_call, op, self._tensors((args, kwargs)), None))
         result = op(*args, **kwargs)
         if not isinstance(result, Tensor) or result.device != self.device:  # such as a value for the host
             self.complete = False
         elif op is aten.resize_.default and self.complete:
-            resized = places[0][0]
-            self.complete = resized.view is None and resized.buffer >= self.given
-            self.buffers[resized.buffer] = _Buffer.of(result)
+            self.complete = changed.view is None and changed.buffer >= self.given
+            self.buffers[changed.buffer] = _Buffer.of(result)
         elif not any(old.start <= result.data_ptr() < old.end for old in read):  # neither a view nor in place
             self.complete &= not op._schema.is_mutable
             self._note_new(op, args, kwargs, _Buffer.of(result))
@@ -179,9 +180,9 @@ class Recorder(TorchDispatchMode):
         self.last_use[number] = len(self.instructions)
         if op.overloadpacket in _ALLOCATIONS:  # as Inductor's code allocates, round the dispatcher
             make = getattr(torch._C._dynamo.guards, f"_empty_strided_{self.device.type}")
-            self.instructions.append(partial(_allocate, make, number, new))
+            self.instructions.append(partial(_allocate, partial(make, *new.view, new.dtype), number))
         else:
-            self.instructions.append(partial(_call, op, _map(self._tensor_place, (args, kwargs)), number))
+            self.instructions.append(partial(_call, op, self._tensors((args, kwargs)), number))
         self.buffers.append(new)
 
     def _note_launch(self, launch: Launch | None) -> None:
@@ -191,9 +192,10 @@ class Recorder(TorchDispatchMode):
         if launch is None:
             self.complete = False
             return
-        starts, arguments = _map(place, (launch.descriptors, launch.arguments))
+        places = tree_map(place, (launch.descriptors, launch.arguments))
         used = [number for number, last in self.last_use.items() if last == len(self.instructions)]
-        self.instructions.append(_Launch(launch._replace(arguments=arguments), starts, used))
+        if self.complete:
+            self.instructions.append(_launcher(launch, places, used))
 
     def _place(self, address: int) -> Place:
         """Where buffers have had the same memory in turn, it is the latest one's."""
@@ -203,6 +205,9 @@ class Recorder(TorchDispatchMode):
             return Place(0, 0)
         self.last_use[holders[-1]] = len(self.instructions)
         return Place(holders[-1], address - self.buffers[holders[-1]].start)
+
+    def _tensors(self, x: Any) -> Builder:
+        return _builder(tree_map(self._tensor_place, x), _tensor_at)
 
     def _tensor_place(self, x: Any) -> Any:
         if not isinstance(x, Tensor):
