@@ -51,17 +51,16 @@ def _gradient_kernel(
     plain_probs, log_sum = softmax(values)
     probs = softmax(log_scores(values, True))[0] if SIGMOID else plain_probs
 
-    # First the gradient of the scores' logarithms.
-    shares, grad = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-    for k in tl.static_range(SLOTS):  # slot -> expert
-        here = expert == tl.load(ids + row * SLOTS + k, live, -1).to(tl.int32)
-        weight = tl.load(weights + row * SLOTS + k, live, 0.0)
-        shares = tl.where(here, weight, shares)
-        grad = tl.where(here, weight * tl.load(d_weights + row * SLOTS + k, live, 0.0), grad)
+    # First the gradient of the scores' logarithms: one part for the chosen experts, and one for all.
+    slot = tl.arange(0, triton.next_power_of_2(SLOTS))[None, :]
+    chosen = tl.load(ids + row * SLOTS + slot, live & (slot < SLOTS), -1).to(tl.int32)
+    shares = tl.load(weights + row * SLOTS + slot, chosen >= 0, 0.0)
+    by_slot = shares * tl.load(d_weights + row * SLOTS + slot, chosen >= 0, 0.0)
+    grad = tl.zeros([ROWS, COLUMNS], tl.float32)
     if NORMALIZE:
-        grad -= tl.sum(grad, 1)[:, None] / scale * shares
+        by_slot -= tl.sum(by_slot, 1)[:, None] / scale * shares
     elif not SIGMOID:
-        grad -= tl.sum(grad, 1)[:, None] * probs
+        grad -= tl.sum(by_slot, 1)[:, None] * probs
     totals = sums + sequences.to(tl.int64) * 3 * (E + 2)
     factors, real_tokens = balance_factors(tl.load(totals + expert, expert < E, 0.0), E, K)
     factors *= balance
@@ -74,9 +73,15 @@ def _gradient_kernel(
 
     if SIGMOID:
         grad *= tl.sigmoid(-values)
+        by_slot *= tl.sigmoid(-tl.load(logits + row * E + chosen, chosen >= 0, 0.0))
     grad += tl.where(z > 0, tl.load(d_loss) * 2 * z / real_tokens * log_sum * plain_probs, 0.0)
-    grad = narrow(tl.where(live, grad, 0.0), d_logits.dtype.element_ty)
-    tl.store(d_logits + row * E + expert, grad, (token < tokens) & (expert < E))
+    dtype: tl.constexpr = d_logits.dtype.element_ty
+    tl.store(
+        d_logits + row * E + expert, narrow(tl.where(live, grad, 0.0), dtype), (token < tokens) & (expert < E)
+    )
+    by_slot += tl.gather(grad, tl.maximum(chosen, 0), 1)
+    tl.debug_barrier()  # the chosen experts' entries are written again, by other threads
+    tl.store(d_logits + row * E + chosen, narrow(by_slot, dtype), chosen >= 0)
 
 
 def route_gradient(

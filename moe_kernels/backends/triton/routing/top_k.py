@@ -13,7 +13,9 @@ _TILE = 1024  # scores for each warp: one warp to a row keeps the reductions out
 @triton.jit
 def take_best(values: tl.tensor, free: tl.tensor, column: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each row's best free column, and what is free after it. A value of -inf or NaN can still be taken."""
-    values = tl.where(free & (values == values), values, float("-inf"))
+    # As integers in the same order: a warp finds the largest of those in one instruction, of floats in ten.
+    bits = tl.where(values == values, values, float("-inf")).to(tl.int32, bitcast=True)
+    values = tl.where(free, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), -0x7FFFFFFF)
     tied = free & (values == tl.max(values, 1)[:, None])
     winner = tl.min(tl.where(tied, column, column.shape[1]), 1)[:, None]
     return winner, free & (column != winner)
