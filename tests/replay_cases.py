@@ -1,5 +1,6 @@
 """Tapes over a stub of the CUDA driver. `test_launch` runs these in a process of their own."""
 
+import ctypes
 import weakref
 from functools import partial
 from unittest import mock
@@ -118,6 +119,25 @@ def test_what_a_tape_cannot_hold_runs_every_time(work):
     assert len(calls) == 2
 
 
+def test_a_tensor_from_outside_is_not_taken_for_a_freed_buffer_at_its_address():
+    def work(x):
+        freed = x.neg()
+        memory = (ctypes.c_float * 4).from_address(freed.data_ptr())
+        del freed
+        return x + torch.frombuffer(memory, dtype=torch.float32)  # as `torch.tensor`, unseen by a mode
+
+    work, calls = warmed(work, x := torch.randn(4))
+    replay(work, x)
+    assert calls
+
+
+def test_a_mode_sees_the_ops_of_the_call_itself():
+    work, calls = warmed(torch.neg, x := torch.randn(3))
+    with Trace([x]):
+        replay(work, x)
+    assert calls
+
+
 def test_a_tensor_is_freed_after_its_last_use_and_the_tape_keeps_none():
     def twice(tensors):
         return tensors.pop("x").neg().exp()
@@ -198,6 +218,7 @@ def traces(monkeypatch):
     monkeypatch.setattr(launch, "_launch_slowly", lambda *_: compiled)
     monkeypatch.setattr(launch, "_LoadedKernel", lambda _: Loaded())
     monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cpu", allocate)
+    monkeypatch.setattr(torch._C, "_len_torch_dispatch_stack", lambda: launch.listener.get() is not None)
     monkeypatch.setattr(hopper.portable, "unsupported_reason", lambda device, dtype: None)
     return found
 

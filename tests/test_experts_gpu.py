@@ -110,7 +110,7 @@ def test_a_replayed_step_has_the_bits_of_a_plain_one_on_new_tensors(kernels, dev
     cases = [make_case(device, BF16, **MIDDLING, **options) for _ in range(6)]
     d_outs = [torch.randn_like(case["x"]) for case in cases]
     found = [run_step(*pair) for pair in zip(cases, d_outs, strict=True)]
-    assert sum(isinstance(tape, replay.Tape) for tape in replay._tapes.values()) >= 2
+    assert sum(history.tape is not None for history in replay._histories.values()) >= 2
     monkeypatch.setattr(replay, "launches_directly", lambda _: False)
     assert all(map(same_bits, found, map(run_step, cases, d_outs)))
 

@@ -23,6 +23,11 @@ def spare_multiprocessors(count: int) -> Iterator[None]:
         _spare = before
 
 
+def spared() -> int:
+    """The count in force."""
+    return _spare
+
+
 def usable_multiprocessors(total: int) -> int:
     """How many of `total` a persistent kernel may take."""
     return max(total - _spare, 1)

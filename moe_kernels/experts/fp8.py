@@ -130,17 +130,13 @@ def cached_casts(
     if not _open_blocks or (tensors["x"].is_cuda and torch.cuda.is_current_stream_capturing()):
         return found  # a CUDA graph casts anew
     for name, transposed in _READS[stage]:
-        owner, unread = (
-            owners[name]() if name in owners else None,
-            name == "up" and transposed and "x" not in wanted,
-        )
-        # A packed weight is never cached: its casts would be larger than it is.
-        if owner is not None and not unread and f"{name}.part0" not in tensors:
-            cast, key = (
-                _cached(kernels, tensors[f"{name}.weight"], transposed, owner),
-                cast_name(name, transposed),
-            )
-            found[f"{key}_data"], found[f"{key}_scales"], _ = cast
+        owner = owners[name]() if name in owners else None
+        unread = name == "up" and transposed and "x" not in wanted
+        packed = f"{name}.part0" in tensors  # never cached: its casts would be larger than it is
+        if owner is not None and not unread and not packed:
+            key = cast_name(name, transposed)
+            cast = _cached(kernels, tensors[f"{name}.weight"], transposed, owner)
+            found[f"{key}_data"], found[f"{key}_scales"] = cast.data, cast.scales
     return found
 
 

@@ -70,8 +70,10 @@ def run_stage(
         scales = tensors.get("d_pre_scales")
         step.backward_up(grad if scales is None else Scaled(grad, scales, tensors["up.weight"].shape[1]))
     else:
-        handed, d_pre = handed_on(tensors, options), step.backward_down(grad)
+        handed = handed_on(tensors, options)  # before the step has added its cast of x
+        d_pre = step.backward_down(grad)
         if isinstance(d_pre, Scaled):
             d_pre, tensors["d_pre_scales"], _ = d_pre
-        step.grads |= {name: tensors[name] for name in handed} | {"grad": d_pre}
+        tensors["grad"] = d_pre
+        step.grads |= {name: tensors[name] for name in handed}
     return step.grads

@@ -120,9 +120,9 @@ class Launch(NamedTuple):
 
 
 def launches_directly(device: torch.device) -> bool:
-    """Whether a loaded kernel would now take the short path there, with nobody listening or rehearsing."""
-    alone = _SHORT_PATH and listener.get() is None and rehearsal.get() is None
-    return alone and torch._C._cuda_getDevice() == device.index
+    """Whether a loaded kernel would now be launched there, and by the short path."""
+    really = _SHORT_PATH and rehearsal.get() is None
+    return really and torch._C._cuda_getDevice() == device.index
 
 
 def launch(

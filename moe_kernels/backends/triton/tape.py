@@ -2,6 +2,9 @@
 
 The tape holds no tensor. It numbers the call's buffers, first those given and then each new one, and notes
 every tensor as a place in one of them. Views therefore leave no trace. A buffer is freed after its last use.
+
+A call gets no tape if it uses a tensor that is in no buffer, or an empty one; if a torch op gives anything
+but one tensor on the device, or takes a buffer in another dtype; or if a launch takes Triton's ordinary path.
 """
 
 from collections.abc import Callable
@@ -12,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -31,7 +35,7 @@ class Place:
 
     buffer: int
     offset: int  # in bytes
-    view: tuple | None = None  # its shape and strides, unless it is the buffer itself
+    layout: tuple = ()  # its shape and strides, unless it is the buffer itself
 
 
 def _builder(x: Any, find: Callable[[Place], Builder]) -> Builder:
@@ -50,25 +54,10 @@ def _builder(x: Any, find: Callable[[Place], Builder]) -> Builder:
 def _tensor_at(place: Place) -> Builder:
     def view(buffers: Buffers) -> Tensor:
         buffer = buffers[place.buffer]
-        return buffer.as_strided(*shape, buffer.storage_offset() + place.offset // buffer.element_size())
+        offset = buffer.storage_offset() + place.offset // buffer.element_size()
+        return buffer.as_strided(*place.layout, offset)
 
-    shape = place.view or ()
-    return view if shape else itemgetter(place.buffer)
-
-
-class _Buffer(NamedTuple):
-    """A buffer while it is recorded."""
-
-    start: int
-    end: int
-    dtype: torch.dtype
-    view: tuple
-
-    @classmethod
-    def of(cls, x: Tensor) -> "_Buffer":
-        shape, strides, start = tuple(x.shape), x.stride(), x.data_ptr()
-        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        return cls(start, start + (last + 1) * x.element_size() * (x.numel() > 0), x.dtype, (shape, strides))
+    return view if place.layout else itemgetter(place.buffer)
 
 
 def _launcher(launch: Launch, places: tuple, used: list[int]) -> Instruction:
@@ -81,7 +70,8 @@ def _launcher(launch: Launch, places: tuple, used: list[int]) -> Instruction:
     def bind(starts: tuple[int, ...]) -> Callable[[], None]:
         return launch.bind(*addresses(starts))
 
-    launch, addresses = launch._replace(arguments=()), _builder(places, address)
+    launch = launch._replace(arguments=())  # or the tape would keep their tensors alive
+    addresses = _builder(places, address)
     return lambda buffers: _bound(bind, *[buffers[number].data_ptr() for number in used])()
 
 
@@ -103,7 +93,7 @@ def _call(op: Any, arguments: Builder, number: int | None, buffers: Buffers) -> 
 
 
 class Tape(NamedTuple):
-    """What `record` gives."""
+    """What a `Recorder` gives."""
 
     instructions: list[tuple[Instruction, list[int]]]  # each with the buffers to free after it
     result: Builder
@@ -124,15 +114,37 @@ class Tape(NamedTuple):
         return self.result(buffers)
 
 
+class _Span:
+    """The memory of a tensor, which it does not keep alive."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.dtype, self.layout = x.dtype, (tuple(x.shape), x.stride())
+        last = sum((size - 1) * stride for size, stride in zip(*self.layout, strict=True))
+        self.start, self.storage = x.data_ptr(), StorageWeakRef(x.untyped_storage())
+        self.end = self.start + ((last + 1) * x.element_size() if x.numel() else 0)
+
+    def holds(self, address: int) -> bool:
+        return self.start <= address < self.end and not self.storage.expired()
+
+    def overlaps(self, other: "_Span") -> bool:
+        return max(self.start, other.start) < min(self.end, other.end)
+
+
 class Recorder(TorchDispatchMode):
     """Notes the torch ops and launches of its block, which start from the tensors `given`."""
 
     def __init__(self, given: list[Tensor]) -> None:
         super().__init__()
-        self.buffers, self.given, self.device = [*map(_Buffer.of, given)], len(given), given[0].device
+        self.buffers, self.given, self.device = [*map(_Span, given)], len(given), given[0].device
+        self.overlaps = [
+            (i, j, first.start - second.start)
+            for i, first in enumerate(self.buffers)
+            for j, second in enumerate(self.buffers[:i])
+            if first.overlaps(second)
+        ]
         self.instructions: list[Instruction] = []
-        self.last_use: dict[int, int] = {}
-        self.complete = True  # nothing has happened that the tape could not hold
+        self.last_use: dict[int, int] = {}  # buffer -> instruction
+        self.playable = True
 
     def __enter__(self) -> "Recorder":
         """The base class would also set flags for the whole process, which other threads read."""
@@ -146,41 +158,34 @@ class Recorder(TorchDispatchMode):
 
     def tape(self, result: Any) -> Tape | None:
         """The tape that ends in `result`, or None if the block cannot be played."""
-        result, given = self._tensors(result), [*enumerate(self.buffers[: self.given])]
+        builder = self._tensors(result)
         freed = [[n for n, last in self.last_use.items() if last == i] for i in range(len(self.instructions))]
-        overlaps = [
-            (i, j, a.start - b.start)
-            for i, a in given
-            for j, b in given[:i]
-            if a.start < b.end > b.start < a.end
-        ]
-        instructions = [*zip(self.instructions, freed, strict=True)]
-        return Tape(instructions, result, len(self.buffers) - self.given, overlaps) if self.complete else None
+        instructions, made = [*zip(self.instructions, freed, strict=True)], len(self.buffers) - self.given
+        return Tape(instructions, builder, made, self.overlaps) if self.playable else None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        read = [_Buffer.of(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        read = [_Span(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if op._schema.is_mutable:
             changed = self._tensor_place(args[0])  # before the op can change its shape
             self.instructions.append(partial(_call, op, self._tensors((args, kwargs)), None))
         result = op(*args, **kwargs)
-        if not isinstance(result, Tensor) or result.device != self.device:  # such as a value for the host
-            self.complete = False
-        elif op is aten.resize_.default and self.complete:
-            self.complete = changed.view is None and changed.buffer >= self.given
-            self.buffers[changed.buffer] = _Buffer.of(result)
-        elif not any(old.start <= result.data_ptr() < old.end for old in read):  # neither a view nor in place
-            self.complete &= not op._schema.is_mutable
-            self._note_new(op, args, kwargs, _Buffer.of(result))
+        if not isinstance(result, Tensor) or result.device != self.device:
+            self.playable = False
+        elif op is aten.resize_.default:
+            self.playable &= not changed.layout and changed.buffer >= self.given
+            self.buffers[changed.buffer] = _Span(result)
+        elif not any(span.holds(result.data_ptr()) for span in read):  # neither a view nor in place
+            self.playable &= result.numel() > 0 and not op._schema.is_mutable
+            self._note_new(op, args, kwargs, _Span(result))
         return result
 
-    def _note_new(self, op: Any, args: tuple, kwargs: dict, new: _Buffer) -> None:
+    def _note_new(self, op: Any, args: tuple, kwargs: dict, new: _Span) -> None:
         number = len(self.buffers)
-        self.complete &= new.start < new.end
         self.last_use[number] = len(self.instructions)
         if op.overloadpacket in _ALLOCATIONS:  # as Inductor's code allocates, round the dispatcher
             make = getattr(torch._C._dynamo.guards, f"_empty_strided_{self.device.type}")
-            self.instructions.append(partial(_allocate, partial(make, *new.view, new.dtype), number))
+            self.instructions.append(partial(_allocate, partial(make, *new.layout, new.dtype), number))
         else:
             self.instructions.append(partial(_call, op, self._tensors((args, kwargs)), number))
         self.buffers.append(new)
@@ -190,29 +195,30 @@ class Recorder(TorchDispatchMode):
             return self._place(x.data_ptr()) if isinstance(x, Tensor | Descriptor) else x
 
         if launch is None:
-            self.complete = False
+            self.playable = False
             return
         places = tree_map(place, (launch.descriptors, launch.arguments))
         used = [number for number, last in self.last_use.items() if last == len(self.instructions)]
-        if self.complete:
+        if self.playable:
             self.instructions.append(_launcher(launch, places, used))
 
     def _place(self, address: int) -> Place:
-        """Where buffers have had the same memory in turn, it is the latest one's."""
-        holders = [i for i, buffer in enumerate(self.buffers) if buffer.start <= address < buffer.end]
-        if not holders:
-            self.complete = False
-            return Place(0, 0)
-        self.last_use[holders[-1]] = len(self.instructions)
-        return Place(holders[-1], address - self.buffers[holders[-1]].start)
-
-    def _tensors(self, x: Any) -> Builder:
-        return _builder(tree_map(self._tensor_place, x), _tensor_at)
+        """Where the address lies, for the next instruction to use."""
+        for number, buffer in enumerate(self.buffers):
+            if buffer.holds(address):
+                self.last_use[number] = len(self.instructions)
+                return Place(number, address - buffer.start)
+        self.playable = False
+        return Place(0, 0)
 
     def _tensor_place(self, x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
-        place, seen = self._place(x.data_ptr()), _Buffer.of(x)
+        place, layout = self._place(x.data_ptr()), _Span(x).layout
         buffer = self.buffers[place.buffer]
-        self.complete &= seen.dtype == buffer.dtype
-        return place if seen == buffer else Place(place.buffer, place.offset, seen.view)
+        self.playable &= x.dtype == buffer.dtype
+        is_buffer = place.offset == 0 and layout == buffer.layout
+        return place if is_buffer else Place(place.buffer, place.offset, layout)
+
+    def _tensors(self, x: Any) -> Builder:
+        return _builder(tree_map(self._tensor_place, x), _tensor_at)
