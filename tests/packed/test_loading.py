@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from moe_kernels.modules.packing import pack_experts
 from moe_kernels.quant.packed import PackedWeight, pack
 from tests.hf_models import transformers
+from tests.oracle import assert_close
 from tests.packed import writers
 
 hf = pytest.importorskip("moe_kernels.modules.hf")
@@ -100,6 +101,26 @@ def test_the_device_map_counts_the_experts_as_packed(tmp_path):
     assert hf.load_packed(tmp_path, "nf4", **options).device.type == "cpu"
     with pytest.raises(ValueError, match="offloads"):
         hf.load_packed(tmp_path, "nf4", **options | {"max_memory": {"cpu": dense // 5}})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("write", "family", "format"),
+    [(writers.fp8, "qwen3_moe", None), (writers.mxfp4_gpt_oss, "gpt_oss", None), (None, "mixtral", "nf4")],
+)
+def test_a_model_loaded_onto_a_card_equals_one_on_the_cpu(tmp_path, write, family, format):
+    if write is None:
+        writers.save_dense(tmp_path, family, hidden=128, width=128)
+    folder = writers.save_packed(tmp_path, write, family, hidden=128, width=128) if write else tmp_path
+    there, here = (hf.load_packed(folder, format, device_map=device) for device in ("cuda", "cpu"))
+    for got, want in zip(there.parameters(), here.parameters(), strict=True):
+        assert got.is_cuda and type(got) is type(want)
+        assert torch.equal(bits(got).cpu(), bits(want))
+    inputs = torch.randn(80, 128, dtype=torch.bfloat16), torch.randint(2, (80, 2)), torch.rand(80, 2)
+    got, want = (
+        model.model.layers[-1].mlp.experts(*(t.to(model.device) for t in inputs)) for model in (there, here)
+    )
+    assert_close(got.cpu(), want, 1e-2)
 
 
 def test_bitsandbytes_takes_the_dense_layers(tmp_path):
