@@ -8,7 +8,6 @@ from torch import Tensor
 from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch, power_of_two
 from moe_kernels.backends.triton.numerics import multiply_add, narrow
 
-_BLOCK_M, _STAGES = 64, 3
 # Six bfloat16 products on the tensor cores, which are as exact as one in float32.
 _FLOAT32 = tl.constexpr("ieee" if INTERPRETED else "bf16x6")
 
@@ -50,13 +49,9 @@ def logits(x: Tensor, weight: Tensor) -> Tensor:
     x, weight = x if x.stride(1) == 1 else x.contiguous(), weight.contiguous()
     (rows, hidden), experts = x.shape, weight.shape[0]
     out = x.new_empty(rows, experts, dtype=torch.float32)
-    block_m, block_n = _BLOCK_M, min(max(power_of_two(experts), 16), 128)
+    block_m, block_n = 64, min(max(power_of_two(experts), 16), 128)
     block_k = 128 // max(x.element_size(), weight.element_size())
-    programs, constants = (
-        cdiv(rows, block_m) * cdiv(experts, block_n),
-        (experts, hidden, block_m, block_n, block_k),
-    )
-    launch(
-        _logits_kernel, x.device, programs, (x, weight, out, rows, x.stride(0)), constants, num_stages=_STAGES
-    )
+    programs = cdiv(rows, block_m) * cdiv(experts, block_n)
+    constants = experts, hidden, block_m, block_n, block_k
+    launch(_logits_kernel, x.device, programs, (x, weight, out, rows, x.stride(0)), constants, num_stages=3)
     return out

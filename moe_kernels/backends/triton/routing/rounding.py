@@ -13,7 +13,7 @@ from moe_kernels.backends.triton.launch import cdiv, launch, power_of_two
 from moe_kernels.backends.triton.routing.scores import load_logits, softmax, tile_shape, weigh
 from moe_kernels.backends.triton.routing.top_k import take_best
 
-_BLOCK, _WARPS = 8192, 16
+_BLOCK = 8192
 _PADDING = tl.constexpr(0x7FFFFFFF)  # the bits of no probability
 
 
@@ -112,7 +112,7 @@ def round_rows(logits: Tensor, table: Tensor, out: Routed, config: RouterConfig)
     (tokens, experts), device, slots = logits.shape, logits.device, config.slots
     height, width = tile_shape(experts)
     arguments: tuple = table, out.counts, tokens, config.round_to
-    launch(_move_kernel, device, experts, arguments, (experts, config.top_k, width, _BLOCK), num_warps=_WARPS)
+    launch(_move_kernel, device, experts, arguments, (experts, config.top_k, width, _BLOCK), num_warps=16)
     arguments = logits, table, out.expert_ids, out.topk_weights, out.counts, tokens, config.scale
     constants = experts, slots, config.sigmoid, config.normalize, height, width, power_of_two(slots)
     launch(_slots_kernel, device, min(cdiv(tokens, height), 1024), arguments, constants)
