@@ -79,4 +79,4 @@ def seed():
 def no_tapes():
     """A tape from an earlier test would go round whatever this one patches."""
     if replay := sys.modules.get("moe_kernels.backends.triton.replay"):
-        replay._histories.clear()
+        replay.forget_tapes()

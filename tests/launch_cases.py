@@ -14,7 +14,7 @@ from moe_kernels import backends, expert_ffn, use_backend
 from moe_kernels.backends import hopper
 from moe_kernels.backends.hopper import fallback, matmuls
 from moe_kernels.backends.protocol import Product
-from moe_kernels.backends.triton import launch
+from moe_kernels.backends.triton import launch, replay
 from moe_kernels.backends.triton.gemm.scheduler import make_table
 from moe_kernels.backends.triton.views import Matrix, view
 from tests import stub_cuda
@@ -132,6 +132,22 @@ def test_a_kernel_that_triton_refuses_gives_way_to_the_portable_one(ordinary, mo
     with pytest.warns(UserWarning, match="do not compile under Triton") as caught:
         matmul()(), matmul(rows=301)()
     assert len(caught) == 1
+    assert ordinary.call_args.args[0].__name__ == "_slice_m_kernel"
+
+
+def test_no_tape_goes_on_with_the_gluon_kernel_after_a_refusal(ordinary, monkeypatch):
+    @replay.replayed
+    def work(a, b, table, out):
+        matmuls.slice_m(Product(a, b), table, out)
+
+    tensors = empty(9, 64), empty(2, 64, 128), torch.zeros(9, 8, dtype=torch.int32), empty(9, 128)
+    for _ in range(4):
+        work(*tensors)
+    monkeypatch.setattr(matmuls.producers, "slice_m", fill)
+    with pytest.warns(UserWarning, match="do not compile under Triton"):
+        matmul()()
+    ordinary.reset_mock()
+    work(*tensors)
     assert ordinary.call_args.args[0].__name__ == "_slice_m_kernel"
 
 

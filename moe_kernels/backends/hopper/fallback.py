@@ -8,6 +8,7 @@ import triton
 
 from moe_kernels.backends import warn_once
 from moe_kernels.backends.triton.launch import CompileError
+from moe_kernels.backends.triton.replay import forget_tapes
 
 Matmul = Callable[..., Any]
 _uncompilable = False
@@ -37,6 +38,7 @@ def backed_by(portable: Matmul) -> Callable[[Matmul], Matmul]:
                     warn_once(f"using the slower triton back end for some matmuls: {error}")
             except CompileError as error:
                 _uncompilable = True
+                forget_tapes()
                 warn_once(f"using the slower triton back end: {compile_failure()} ({str(error)[-200:]})")
             return portable(*arguments)
 

@@ -44,18 +44,18 @@ def replay(work: Callable[..., Any], *arguments: Any) -> Any:
             signature.append(x)
     device = given[0].device
     signature += [(x.shape, x.stride(), x.dtype, x.data_ptr() % 16) for x in given]
-    # A mode, such as selective checkpointing's, must see the same ops in every call.
+    # A mode must see the same ops in every call.
     if torch._C._len_torch_dispatch_stack() or not launches_directly(device):
         history = _History()
     else:
         history = _history_of((device, *signature))
 
-    if history.tape is not None:
-        if history.tape.fits(given):
+    if (tape := history.tape) is not None:
+        if tape.fits(given):
             for x in arguments:
                 if type(x) is dict:
                     x.clear()
-            return history.tape.play(given)
+            return tape.play(given)
         history.calls, history.tape = 0, None
     history.calls += 1
     recorder = Recorder(given) if history.calls == _RECORDED_CALL else None
@@ -68,10 +68,15 @@ def replay(work: Callable[..., Any], *arguments: Any) -> Any:
     return result
 
 
+def forget_tapes() -> None:
+    """Call this when the same work would now launch other kernels."""
+    _histories.clear()
+
+
 def _history_of(signature: tuple) -> _History:
     if (history := _histories.get(signature)) is None:
         if len(_histories) >= _MOST:
-            _histories.clear()
+            forget_tapes()
         history = _histories[signature] = _History()
     return history
 
