@@ -149,7 +149,7 @@ class Backend(Protocol):
         """
 
     def sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
-        """Sort each row of `keys [R, N]` stably: the values, and their int64 indices."""
+        """Sort `keys [N]`, or each row of `keys [R, N]`, stably: the values, and their int64 indices."""
 
     def cat(self, tensors: Sequence[Tensor], dim: int, out: Tensor) -> None:
         """Write `tensors` into `out`, one after the other along `dim >= 0`, in `out`'s dtype."""

@@ -59,7 +59,7 @@ def _check_key_bits(key_bits: int, dtype: torch.dtype) -> None:
 
 def _sort(x: Tensor, descending: bool, key_bits: int | None, backend: str) -> tuple[Tensor, Tensor]:
     kernels, shape = get_backend(backend, x.device), x.shape
-    if len(shape) == 2:
+    if len(shape) in (1, 2):
         return kernels.sort(x, descending, key_bits)
     rows = x.reshape(math.prod(shape[:-1]), shape[-1] if shape else 1)
     values, indices = kernels.sort(rows, descending, key_bits)

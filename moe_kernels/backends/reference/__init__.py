@@ -44,7 +44,7 @@ class ReferenceBackend:
         return work(*arguments)
 
     def sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
-        return torch.sort(keys.contiguous(), dim=1, descending=descending, stable=True)
+        return torch.sort(keys.contiguous(), dim=-1, descending=descending, stable=True)
 
     def cat(self, tensors: Sequence[Tensor], dim: int, out: Tensor) -> None:
         for place, tensor in zip(out.split([t.shape[dim] for t in tensors], dim), tensors, strict=True):
@@ -57,8 +57,8 @@ class ReferenceBackend:
     def plan(self, expert_ids: Tensor, num_experts: int) -> Plan:
         ids = expert_ids.flatten()
         routed = (ids >= 0) & (ids < num_experts)
-        keys = torch.where(routed, ids, num_experts)[None]
-        keys, order = (row[0] for row in self.sort(keys, False, num_experts.bit_length()))
+        keys = torch.where(routed, ids, num_experts)
+        keys, order = self.sort(keys, False, num_experts.bit_length())
         rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(ids), device=ids.device))
         experts = torch.arange(num_experts, dtype=keys.dtype, device=ids.device)
         return Plan(

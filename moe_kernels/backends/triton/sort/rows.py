@@ -185,8 +185,8 @@ def sort(keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, 
     if dtype == torch.bool:
         values, indices = sort(keys.view(torch.uint8), descending, 1)
         return values.view(dtype), indices
-    keys, (rows, length) = keys.contiguous(), keys.shape
-    values, indices = keys.new_empty(rows, length), keys.new_empty(rows, length, dtype=torch.int64)
+    keys, rows, length = keys.contiguous(), keys.shape[:-1].numel(), keys.shape[-1]
+    values, indices = keys.new_empty(keys.shape), keys.new_empty(keys.shape, dtype=torch.int64)
     if rehearsal.get() is not None:  # no kernel will write them, and torch may index by them
         indices.zero_()
     signed = key_bits is None and dtype.is_signed
