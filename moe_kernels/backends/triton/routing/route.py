@@ -22,7 +22,7 @@ from moe_kernels.backends.triton.routing.scores import (
     tile_shape,
     weigh,
 )
-from moe_kernels.backends.triton.routing.top_k import take_best
+from moe_kernels.backends.triton.routing.top_k import is_free, ranked, take_best
 
 # Enough warps to fill a card, in few enough programs for one to add up their sums.
 _PROGRAMS, _WARPS = 528, 8
@@ -41,18 +41,17 @@ def _best_groups(
     rows: tl.constexpr = keys.shape[0]
     padded: tl.constexpr = keys.shape[1] // WIDTH
     keys = tl.where(keys == keys, tl.minimum(tl.maximum(keys, -3.4e38), 3.4e38), -3.4e38)
-    keys, left = tl.reshape(keys, rows * padded, WIDTH), tl.reshape(free, rows * padded, WIDTH)
-    worth = tl.zeros([rows * padded], tl.float32)
+    keys = tl.reshape(keys, rows * padded, WIDTH)
+    worth, left = tl.zeros([rows * padded], tl.float32), ranked(keys, tl.reshape(free, rows * padded, WIDTH))
     for _ in tl.static_range(GROUP_TOP_K):
-        worth += tl.max(tl.where(left, keys, float("-inf")), 1)
-        left = take_best(keys, left, tl.arange(0, WIDTH)[None, :])[1]
+        worth += tl.max(tl.where(is_free(left), keys, float("-inf")), 1)
+        left = take_best(left, tl.arange(0, WIDTH)[None, :])[1]
     group = tl.arange(0, padded)[None, :]
-    worth, passed_over = tl.reshape(worth, rows, padded), tl.broadcast_to(group < GROUPS, rows, padded)
+    left = ranked(tl.reshape(worth, rows, padded), group < GROUPS)
     for _ in tl.static_range(TOP_GROUPS):
-        passed_over = take_best(worth, passed_over, group)[1]
-    return free & ~tl.reshape(
-        tl.broadcast_to(passed_over[:, :, None], rows, padded, WIDTH), rows, padded * WIDTH
-    )
+        left = take_best(left, group)[1]
+    passed_over = tl.broadcast_to(is_free(left)[:, :, None], rows, padded, WIDTH)
+    return free & ~tl.reshape(passed_over, rows, padded * WIDTH)
 
 
 @triton.jit(do_not_specialize=["length", "parts", "tokens"])
@@ -102,10 +101,11 @@ def _route_kernel(
         allowed = tl.broadcast_to(expert < E, ROWS, COLUMNS)
         if TOP_GROUPS < GROUPS:
             allowed = _best_groups(keys, allowed, GROUPS, WIDTH, TOP_GROUPS, GROUP_TOP_K)
-        free, chosen = allowed, tl.zeros([ROWS, SLOTS], tl.int32)
+        left, chosen = ranked(keys, allowed), tl.zeros([ROWS, SLOTS], tl.int32)
         for k in range(K):
-            winner, free = take_best(keys, free, expert)
+            winner, left = take_best(left, expert)
             chosen = tl.where(slot == k, winner, chosen)
+        taken = allowed & ~is_free(left)
         if table is None:
             routed = live & (slot < K)
             shares = weigh(
@@ -114,9 +114,9 @@ def _route_kernel(
             tl.store(ids + row * K + slot, tl.where(live, chosen, -1), inside & (slot < K))
             tl.store(weights + row * K + slot, shares * scale, inside & (slot < K))
         else:
-            entries = rounding.entries(probs, ~free, live)
+            entries = rounding.entries(probs, taken, live)
             tl.store(table + expert.to(tl.int64) * tokens + row, entries, inside & (expert < E))
-        counts += tl.where(live & allowed & ~free, 1.0, 0.0)
+        counts += tl.where(live & taken, 1.0, 0.0)
         prob_sums += tl.where(live, probs, 0.0)
         squares += tl.where(live, log_sum * log_sum, 0.0)
     out = sums + tl.program_id(0).to(tl.int64) * 3 * (E + 2)

@@ -8,17 +8,29 @@ from torch import Tensor
 from moe_kernels.backends.triton.launch import cdiv, launch, power_of_two
 
 _TILE = 1024  # scores for each warp: one warp to a row keeps the reductions out of shared memory
+_TAKEN = tl.constexpr(-0x7FFFFFFF)  # below the key of any float
 
 
 @triton.jit
-def take_best(values: tl.tensor, free: tl.tensor, column: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's best free column, and what is free after it. A value of -inf or NaN can still be taken."""
-    # As integers in the same order: a warp finds the largest of those in one instruction, of floats in ten.
+def ranked(values: tl.tensor, free: tl.tensor) -> tl.tensor:
+    """The keys for `take_best`. A free value of -inf or NaN can still be taken."""
+    # Integers in the same order: a warp finds the largest of those in one instruction, of floats in ten.
     bits = tl.where(values == values, values, float("-inf")).to(tl.int32, bitcast=True)
-    values = tl.where(free, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), -0x7FFFFFFF)
-    tied = free & (values == tl.max(values, 1)[:, None])
-    winner = tl.min(tl.where(tied, column, column.shape[1]), 1)[:, None]
-    return winner, free & (column != winner)
+    return tl.where(free, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _TAKEN)
+
+
+@triton.jit
+def is_free(keys: tl.tensor) -> tl.tensor:
+    """The columns that can still be taken."""
+    return keys != _TAKEN
+
+
+@triton.jit
+def take_best(keys: tl.tensor, column: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's best free column, or the number of columns if it has none, and the keys without that."""
+    best = tl.max(keys, 1)[:, None]
+    winner = tl.min(tl.where(keys == best, column, column.shape[1]), 1)[:, None]
+    return tl.where(is_free(best), winner, column.shape[1]), tl.where(column == winner, _TAKEN, keys)
 
 
 @triton.jit(do_not_specialize=["rows", "k"])
@@ -37,9 +49,9 @@ def _top_k_kernel(
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (row[:, None] < rows) & (column < columns)
     values = tl.load(scores + row[:, None] * row_stride + column.to(tl.int64) * column_stride, inside)
-    values, free = values.to(tl.float32), inside
+    keys = ranked(values.to(tl.float32), inside)
     for place in range(k):
-        winner, free = take_best(values, free, column)
+        winner, keys = take_best(keys, column)
         tl.store(out + row[:, None] * k + place, winner, row[:, None] < rows)
 
 
