@@ -29,10 +29,13 @@ torch.cuda.get_device_properties = lambda device=None: types.SimpleNamespace(
     major=8, minor=0, multi_processor_count=108, shared_memory_per_block_optin=int(sys.argv[1]) * 1024
 )
 from moe_kernels.backends.triton import launch
-from moe_kernels import use_backend
+from moe_kernels import expert_ffn, use_backend
 from tests.cases import check_step, make_case
+case = make_case("cuda", torch.bfloat16, tokens=3000, hidden=1040, ffn=400, experts=7, bias=True)
 with use_backend("triton"):
-    check_step(make_case("cuda", torch.bfloat16, tokens=3000, hidden=1040, ffn=400, experts=7, bias=True))
+    whole = check_step(case)["out"]
+    few = {name: case[name][:100] for name in ("x", "expert_ids", "weights")}  # in tiles of half the height
+    assert torch.equal(expert_ffn(**case | few), whole[:100])
 kernels = [loaded.compiled for loaded in launch._loaded.values()]
 assert all(kernel.metadata.shared <= int(sys.argv[1]) * 1024 for kernel in kernels)
 assert not any("wgmma" in kernel.asm["ptx"] for kernel in kernels)
@@ -59,6 +62,14 @@ def test_the_persistent_kernels(device, monkeypatch, shared_kib, copied, choices
     with use_backend("triton"):
         check_step(case)
     assert len(launched) >= 4 + copied  # never d act, and up only on a copy of the rows
+
+
+def test_last_tiles_on_both_sides_of_half_the_height(device):
+    sizes = torch.tensor([3, 64, 65, 129], device=device)  # the first have no expert
+    case = make_case(device, torch.float16, tokens=261, hidden=80, ffn=80, top_k=1, bias=True)
+    case["expert_ids"] = torch.repeat_interleave(sizes)[:, None] - 1
+    with use_backend("triton"):
+        check_step(case)
 
 
 @pytest.mark.gpu

@@ -63,7 +63,7 @@ def launch_slice_m(
         a.device,
         most_row_tiles(table) * cdiv(N, tiles.block_n),
         (operand(a), operand(b), *terms, product.tokens, table, tensors, *sizes),
-        (rank, epilogue, activation, paired, tiles.block_n, tiles.block_k, tiles.precision),
+        (rank, epilogue, activation, paired, tiles.block_n, tiles.block_k, tiles.precision, tiles.halves),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
@@ -89,6 +89,7 @@ def _slice_m_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
+    HALVES: tl.constexpr,
 ) -> None:
     if PAIRED:  # comes halved, so that the compiler knows what divides a half
         N *= 2
@@ -96,24 +97,42 @@ def _slice_m_kernel(
     if tl.program_id(0) >= tl.load(table) * column_tiles:
         return
     group, first_row, end, n = slice_m_tile(table, tl.program_id(0), column_tiles)
-    rows, ks = first_row + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_K)
     columns, inside = tile_columns(n, N, PAIRED, BLOCK_N)
-    # The rows past the last group load nothing, and so come out as zeros.
-    live, inside = (rows < end) & (group < groups), inside & (group < groups)
-    sources = rows if tokens is None else tl.load(tokens + rows, live, 0)
+    inside &= group < groups  # the rows past the last group load nothing, and so come out as zeros
+    terms = Terms(bias, low_a, low_b)  # not an argument: Triton 3.6 loses a stride of 1 in a nested tuple
+    for halved in tl.static_range(2 if HALVES else 1):
+        if not HALVES or (end - first_row <= BLOCK_M // 2) == (halved == 1):
+            rows = first_row + tl.arange(0, BLOCK_M >> halved)
+            live = (rows < end) & (group < groups)
+            sources = rows if tokens is None else tl.load(tokens + rows, live, 0)
+            acc = _multiply(a, sources, live, of_group(b, group), columns, inside, K, BLOCK_K, PRECISION)
+            acc = add_terms(acc, terms, group, Tile(rows, live, n, N), columns, inside, RANK, PRECISION)
+            EPILOGUE(acc, Tile(rows, rows < end, n, tl.cast(N, tl.int32)), tensors, ACT)
 
-    left, right = addresses(a, sources, ks), addresses(of_group(b, group), ks, columns)
-    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+
+@triton.jit
+def _multiply(
+    a: Matrix,
+    rows: tl.tensor,
+    live: tl.tensor,
+    b: Matrix,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    K: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """The `live` of those rows of `a` times the columns of `b` that are `inside`."""
+    ks = tl.arange(0, BLOCK_K)
+    left, right = addresses(a, rows, ks), addresses(b, ks, columns)
+    acc = tl.zeros([rows.shape[0], columns.shape[0]], tl.float32)
     for k_iter in range(tl.maximum((K + BLOCK_K - 1) // BLOCK_K, 1)):  # a path round it serialises wgmma
         k = k_iter * BLOCK_K
         deep = ks < K - k
         x = tl.load(left + tl.cast(k, tl.int64) * a.column_stride, live[:, None] & deep[None, :], 0.0)
         y = tl.load(right + tl.cast(k, tl.int64) * b.row_stride, deep[:, None] & inside[None, :], 0.0)
         acc = multiply_add(x, y, acc, PRECISION)
-
-    terms = Terms(bias, low_a, low_b)  # not an argument: Triton 3.6 loses a stride of 1 in a nested tuple
-    acc = add_terms(acc, terms, group, Tile(rows, live, n, N), columns, inside, RANK, PRECISION)
-    EPILOGUE(acc, Tile(rows, rows < end, n, tl.cast(N, tl.int32)), tensors, ACT)
+    return acc
 
 
 @triton.jit

@@ -22,6 +22,7 @@ class Tiles(NamedTuple):
     precision: str
     stages: int
     warps: int = 8
+    halves: bool = False  # a group's last tile of slice-M has half the rows, if those hold it
 
 
 def choose_tiles(a: Tensor, N: int, regular: bool, slice_k: bool = False) -> Tiles:
@@ -36,7 +37,7 @@ def choose_tiles(a: Tensor, N: int, regular: bool, slice_k: bool = False) -> Til
         return Tiles(max(power_of_two(N), 16), 64, "ieee", stages=2 if slice_k else 3, warps=4)
     if limits.capability < 90 and regular and not single:  # each warp takes 64 x 64, to load least per MMA
         block_n = 256 if slice_k and N > 128 else 128
-        return Tiles(block_n, 32, "ieee", stages=4, warps=block_n // 32)
+        return Tiles(block_n, 32, "ieee", stages=4, warps=block_n // 32, halves=True)
     # Warp-group instructions keep a 128 x 256 accumulator in registers with room to spare; others do not.
     widest, block_k = (256, 64) if limits.capability // 10 == 9 else (128, 64)
     if single or not regular:
