@@ -20,6 +20,7 @@ from moe_kernels.backends.triton.views import Matrix, view
 from tests import stub_cuda
 
 CPU = torch.device("cpu")
+pytestmark = pytest.mark.filterwarnings("error:TRITON_DEFAULT_FP_FUSION")
 
 
 @pytest.fixture(autouse=True)

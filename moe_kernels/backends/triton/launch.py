@@ -144,6 +144,7 @@ def launch(
     if programs <= 0:
         return
     listen = listener.get()
+    options["enable_fp_fusion"] = True  # Triton 3.9 warns that this will cease to be its default
     try:
         if _SHORT_PATH:
             index = device.index
