@@ -12,45 +12,51 @@ from moe_kernels.backends.triton.launch import INTERPRETED
 
 WARPS = 8
 _LOG_WARP = tl.constexpr(1 if INTERPRETED else 5)
-_LOG_THREADS = tl.constexpr(_LOG_WARP.value + WARPS.bit_length() - 1)
+LOG_THREADS = tl.constexpr(_LOG_WARP.value + WARPS.bit_length() - 1)
+_LEAST_NORMAL = tl.constexpr(1 << 23)  # the bits of that float32
 
 
 @triton.jit
-def _order_pairs(x: tl.tensor, BIT: tl.constexpr) -> tl.tensor:
-    """Of each two lanes whose numbers differ in `BIT` alone, give the first the lesser value."""
+def _partners(x: tl.tensor, BIT: tl.constexpr) -> tl.tensor:
+    """Swap each two lanes whose numbers differ in `BIT` alone."""
     size: tl.constexpr = x.shape[0]
-    if BIT >= _LOG_WARP and BIT < _LOG_THREADS:  # a sum across warps would be full of bank conflicts
-        lane = tl.arange(0, size)
-        other, first = tl.gather(x, lane ^ 2**BIT, 0), lane & 2**BIT == 0
+    if BIT >= _LOG_WARP and BIT < LOG_THREADS:  # a sum across warps would be full of bank conflicts
+        x = tl.gather(x, tl.arange(0, size) ^ 2**BIT, 0)
     else:
-        x = x.reshape(size >> BIT + 1, 2, 2**BIT)
-        other, first = tl.sum(x, 1, keep_dims=True) - x, tl.arange(0, 2)[None, :, None] == 0
-    return tl.where(first, tl.minimum(x, other), tl.maximum(x, other)).reshape(size)
+        pairs = x.to(tl.int32, bitcast=True).reshape(size >> BIT + 1, 2, 2**BIT)
+        x = (tl.sum(pairs, 1, keep_dims=True) - pairs).reshape(size).to(tl.float32, bitcast=True)
+    return x
 
 
 @triton.jit
-def _sort_runs(x: tl.tensor, LOG_RUN: tl.constexpr, TURN: tl.constexpr) -> tl.tensor:
-    """Sort each run of `2^LOG_RUN` lanes. Bit b of a rank is bit `(b + TURN) % LOG_RUN` of its lane."""
-    lane = tl.arange(0, x.shape[0])
+def _sort_runs(keys: tl.tensor, LOG_RUN: tl.constexpr, TURN: tl.constexpr) -> tl.tensor:
+    """Sort each run of `2^LOG_RUN` lanes. Bit b of a rank is bit `(b + TURN) % LOG_RUN` of its lane.
+
+    The keys, which are below 2^30, are read as floats. The lane that is to keep the greater of a pair holds
+    its key negated. Every lane then takes one minimum, and a less busy unit changes the signs.
+    """
+    lane, signs = tl.arange(0, keys.shape[0]), ()
+    for bit in tl.static_range(LOG_RUN):
+        signs += (tl.where(lane & 2 ** ((bit + TURN) % LOG_RUN) == 0, 1.0, -1.0),)  # type: ignore
+    signs += (1.0,)  # type: ignore
+    x = (keys + _LEAST_NORMAL).to(tl.float32, bitcast=True)
     for level in tl.static_range(1, LOG_RUN + 1):
-        # Every other stretch must fall. Inverting its bits lets all the comparisons point one way.
-        falling = -(lane >> (level + TURN) % LOG_RUN & 1) if level < LOG_RUN else 0
-        x ^= falling
         for bit in tl.static_range(level - 1, -1, -1):
-            x = _order_pairs(x, (bit + TURN) % LOG_RUN)
-        x ^= falling
-    return x
+            x *= signs[bit + 1] * signs[0 if bit + 1 == level else bit]  # now signs[level] * signs[bit]
+            # min(x, -partner), but it would take an instruction to negate what a shuffle gives
+            x = tl.maximum(x * -1.0, _partners(x, (bit + TURN) % LOG_RUN)) * -1.0
+    return tl.abs(x).to(tl.int32, bitcast=True) - _LEAST_NORMAL
 
 
 @triton.jit
 def _spread(x: tl.tensor) -> tl.tensor:
     """From consecutive ranks in each thread to consecutive ranks in consecutive lanes."""
-    each: tl.constexpr = x.shape[0] >> _LOG_THREADS
+    each: tl.constexpr = x.shape[0] >> LOG_THREADS
     lane = tl.arange(0, x.shape[0])
     # One gather would read a single bank many times over. Skewing each register's row first avoids that.
-    skewed = tl.gather(x, lane ^ (lane >> _LOG_THREADS << _LOG_WARP) // each, 0)
+    skewed = tl.gather(x, lane ^ (lane >> LOG_THREADS << _LOG_WARP) // each, 0)
     register, thread = lane % each, lane // each
-    return tl.gather(skewed, (register << _LOG_THREADS) + (thread ^ (register << _LOG_WARP) // each), 0)
+    return tl.gather(skewed, (register << LOG_THREADS) + (thread ^ (register << _LOG_WARP) // each), 0)
 
 
 @triton.jit
@@ -60,7 +66,7 @@ def sort_digits(digits: tl.tensor, LOG_RUN: tl.constexpr) -> tuple[tl.tensor, tl
     lane = tl.arange(0, digits.shape[0])
     packed = digits << LOG_RUN | lane % run
     if run == digits.shape[0]:  # a rank's low bits are compared most often, so they go in the registers
-        packed = _spread(_sort_runs(packed, LOG_RUN, _LOG_THREADS))
+        packed = _spread(_sort_runs(packed, LOG_RUN, LOG_THREADS))
     else:
         packed = _sort_runs(packed, LOG_RUN, 0)
     return packed >> LOG_RUN, lane // run * run + (packed & run - 1)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moe_kernels.backends.triton.launch import INTERPRETED, cdiv, launch, rehearsal
 from moe_kernels.backends.triton.replay import replayed
-from moe_kernels.backends.triton.sort.bitonic import WARPS, sort_digits
+from moe_kernels.backends.triton.sort.bitonic import LOG_THREADS, WARPS, sort_digits
 from moe_kernels.backends.triton.sort.radix import (
     MAX_BITS,
     MIN_BITS,
@@ -83,6 +83,14 @@ def _find_tile(length: tl.tensor, LOG_TILE: tl.constexpr) -> tuple[tl.tensor, tl
     return tiles, (tl.program_id(0) // tiles).to(tl.int64) * length, tl.program_id(0) % tiles << LOG_TILE
 
 
+@triton.jit
+def _load_tile(start: tl.tensor, count: tl.tensor, LOG_TILE: tl.constexpr) -> tl.tensor:
+    """Up to `count` elements. Loaded in rows, those of a thread share one address register."""
+    thread = tl.arange(0, 2**LOG_THREADS)[None, :]
+    first = 2**LOG_THREADS * tl.arange(0, 2 ** (LOG_TILE - LOG_THREADS))[:, None]
+    return tl.load(start + thread + first, count - thread > first).reshape(1 << LOG_TILE)
+
+
 @triton.jit(do_not_specialize=_RUN_TIME[2:])  # memory bounds it, so aligned keys are worth a compilation
 def sort_count_kernel(
     keys: tl.tensor,
@@ -127,12 +135,13 @@ def sort_place_kernel(
     tiles, start, first = _find_tile(length, LOG_TILE)
     lane = tl.arange(0, 1 << LOG_TILE)
     live = lane < length - first
-    found = tl.load(keys + (start + first) + lane, live)
+    found = _load_tile(keys + (start + first), length - first, LOG_TILE)
     digits = _digit(_ordinal(found, signed, descending), live, key_bits, shift, BITS)
     if AHEAD:
         table += shift // BITS * tl.num_programs(0) << BITS
     _, lanes, places, _ = place_tile(digits, table, scanned, tiles, 1 << BITS, LOG_TILE)
     found = tl.gather(found, lanes, 0)
+    live = places < length  # the same lanes: masks that were kept through the sort would spill
     tl.store(new_keys + start + places, found, live)
     last = shift + BITS >= key_bits
     if AHEAD and not last:
@@ -143,7 +152,8 @@ def sort_place_kernel(
     if shift == 0:
         origins = first + lanes
     else:
-        origins = tl.gather(tl.load(indices.to(narrow) + (start + first) + lane, live), lanes, 0)
+        count = tl.minimum(length - first, 1 << LOG_TILE)  # which also keeps this mask apart from the keys'
+        origins = tl.gather(_load_tile(indices.to(narrow) + (start + first), count, LOG_TILE), lanes, 0)
     if last:
         tl.store(new_indices + start + places, origins, live)
     else:
