@@ -23,6 +23,7 @@ from moe_kernels.backends.protocol import Plan, Product
 from moe_kernels.backends.triton import TritonBackend, launch
 from moe_kernels.experts.activations import resolve_activation
 from moe_kernels.experts.step import Options, Step
+from moe_kernels.modules import TopKRouter
 from moe_kernels.ops.permutation import fake_plan
 from moe_kernels.quant.packed import operand
 
@@ -126,6 +127,10 @@ def ordering(kernels):
     parts = [empty(8, 64, dtype=torch.bfloat16), empty(64, 8, dtype=torch.float32).T]
     kernels.cat(parts, 0, empty(16, 64, dtype=torch.float32))
     kernels.top_k(empty(4096, 128, dtype=torch.float32), 8)
+    config = TopKRouter(1, 128, 8, round_to=128)._config(torch.Size([4096]))
+    kernels.routing.route(
+        empty(4096, 128, dtype=torch.float32), empty(128, dtype=torch.float32), None, config
+    )
 
 
 def swiglu(kernels, **choices):

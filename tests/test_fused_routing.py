@@ -143,6 +143,15 @@ def test_rounding_moves_just_enough_of_equal_tokens(device):
     assert sorted(routing_statistics(router)[""].load.tolist()) == [0, 16, 16]
 
 
+def test_the_earliest_of_equal_tokens_move_across_blocks(device, monkeypatch):
+    block = 2048 if device.type == "cuda" else 8
+    monkeypatch.setattr("moe_kernels.backends.triton.routing.rounding._BLOCK", block)
+    router = TopKRouter(4, 2, 1, round_to=3 * block, device=device)
+    ids = router(torch.ones(5 * block + 1, 4, device=device)).expert_ids
+    assert (ids[:, 0] >= 0).tolist() == [False] * (2 * block + 1) + [True] * 3 * block
+    assert sorted(routing_statistics(router)[""].load.tolist()) == [0, 3 * block]
+
+
 def test_opcheck(backend, device):
     logits, bias = torch.randn(4, 5, device=device), torch.zeros(5, device=device)
     config = [float(value) for value in TopKRouter(4, 5, 3)._config(torch.Size([4]))]

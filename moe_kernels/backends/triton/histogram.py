@@ -17,10 +17,10 @@ def _at_each(CODE: tl.constexpr, addresses: tl.tensor, wanted: tl.tensor) -> tl.
 
 @triton.jit
 def histogram(digits: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
-    """How often each of up to 1,024 digits occurs. Any other number is left out."""
-    inside = digits.to(tl.uint32, bitcast=True) < BINS
+    """How often each number in `[0, BINS)` occurs, for up to 1,024 bins. Any other is left out."""
+    inside, digits = digits.to(tl.uint32, bitcast=True) < BINS, digits & BINS - 1
     if _BUILT_IN:
-        counts = tl.histogram(digits & BINS - 1, BINS, inside)
+        counts = tl.histogram(digits, BINS, inside)
     else:
         # With fewer than four a thread, two threads could hold the same digit and count it twice.
         tl.static_assert(BINS <= 1024 and digits.numel >= 4 * 32 * tl.extra.cuda.num_warps())

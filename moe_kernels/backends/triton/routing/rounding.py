@@ -42,24 +42,24 @@ def _move_kernel(
     quota = (count + tile // 2) // tile * tile
     quota = tl.where(quota * K > tl.sum(tl.load(counts + column, column < E, 0)), quota - tile, quota)
     takes, moves = quota > count, tl.abs(quota - count).to(tl.int32)
+    tl.store(counts + E + expert, quota)
     floor = tl.where(takes, 0, -_SPAN)  # of the entries that can move, of which the highest move first
     threshold, above, tied, digit = floor, 0, 0, tl.arange(0, 1024)
     for shift in range(20, -1, -10):
         sizes = tl.zeros([1024], tl.int32)
         for first in range(0, tokens, BLOCK):
             found = tl.load(line + first + offsets, offsets < tokens - first, _PADDING)
+            # Only the entries with the threshold's leading bits give a digit below 1,024.
             sizes += histogram((found ^ threshold) >> shift, 1024)
         reached = above + tl.cumsum(sizes, 0, reverse=True)
         chosen = tl.max(tl.where((reached >= moves) & (sizes > 0), digit, 0))
         above += tl.sum(tl.where(digit > chosen, sizes, 0))
         threshold, tied = threshold + (chosen << shift), tl.sum(tl.where(digit == chosen, sizes, 0))
-    moves = tl.minimum(moves, above + tied)
-    tl.store(counts + E + expert, tl.where(takes, count + moves, count - moves))
     all_tied_move = above + tied == moves
     for first in range(0, tokens, BLOCK):
         found = tl.load(line + first + offsets, offsets < tokens - first, _PADDING)
         moved = (found >= threshold) & (found < floor + _SPAN)
-        if not all_tied_move:  # the earlier tokens do
+        if not all_tied_move:  # then the earliest of them do
             ties = (found == threshold).to(tl.int32)
             moved &= (ties == 0) | (above + tl.cumsum(ties, 0) <= moves)
             above += tl.sum(ties)
@@ -83,7 +83,7 @@ def _slots_kernel(
     COLUMNS: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
-    """Each token keeps the K best of the experts that have it."""
+    """Each token keeps the K best of the experts that have it, and leaves the others' counts."""
     expert, slot = tl.arange(0, COLUMNS)[None, :], tl.arange(0, SLOTS)[None, :]
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     inside = row < tokens

@@ -13,7 +13,7 @@ from moe_kernels.backends.triton.launch import INTERPRETED
 WARPS = 8
 _LOG_WARP = tl.constexpr(1 if INTERPRETED else 5)
 LOG_THREADS = tl.constexpr(_LOG_WARP.value + WARPS.bit_length() - 1)
-_LEAST_NORMAL = tl.constexpr(1 << 23)  # the bits of that float32
+_LEAST_NORMAL = tl.constexpr(1 << 23)  # that float32's bits: with them added, no key is zero or subnormal
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def _sort_runs(keys: tl.tensor, LOG_RUN: tl.constexpr, TURN: tl.constexpr) -> tl
     """Sort each run of `2^LOG_RUN` lanes. Bit b of a rank is bit `(b + TURN) % LOG_RUN` of its lane.
 
     The keys, which are below 2^30, are read as floats. The lane that is to keep the greater of a pair holds
-    its key negated. Every lane then takes one minimum, and a less busy unit changes the signs.
+    its key negated. Every lane then takes one minimum, and the multiplier, which is less busy, turns signs.
     """
     lane, signs = tl.arange(0, keys.shape[0]), ()
     for bit in tl.static_range(LOG_RUN):

@@ -152,7 +152,7 @@ def sort_place_kernel(
     if shift == 0:
         origins = first + lanes
     else:
-        count = tl.minimum(length - first, 1 << LOG_TILE)  # which also keeps this mask apart from the keys'
+        count = tl.minimum(length - first, 1 << LOG_TILE)  # or the compiler would keep the keys' mask
         origins = tl.gather(_load_tile(indices.to(narrow) + (start + first), count, LOG_TILE), lanes, 0)
     if last:
         tl.store(new_indices + start + places, origins, live)
