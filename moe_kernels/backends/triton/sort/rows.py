@@ -140,20 +140,20 @@ def sort_place_kernel(
     if AHEAD:
         table += shift // BITS * tl.num_programs(0) << BITS
     _, lanes, places, _ = place_tile(digits, table, scanned, tiles, 1 << BITS, LOG_TILE)
+    # The keys and the masks are made anew, in other forms: kept through the sort, they would spill.
+    live = places < length
+    found = _load_tile(keys + (start + first), tl.minimum(length - first, 1 << LOG_TILE), LOG_TILE)
+    # Between passes the indices are int32, in the front half of their buffers.
+    narrow: tl.constexpr = tl.pointer_type(tl.int32)
+    known = tl.where(shift > 0, length - first, 0)
+    origins = _load_tile(indices.to(narrow) + (start + first), known, LOG_TILE)
     found = tl.gather(found, lanes, 0)
-    live = places < length  # the same lanes: masks that were kept through the sort would spill
     tl.store(new_keys + start + places, found, live)
     last = shift + BITS >= key_bits
     if AHEAD and not last:
         digits = _digit(_ordinal(found, signed, descending), live, key_bits, shift + BITS, BITS)
         count_ahead(digits, places, live, table + (tl.num_programs(0) << BITS), tiles, 1 << BITS, LOG_TILE)
-    # Between passes the indices are int32, in the front half of their buffers.
-    narrow: tl.constexpr = tl.pointer_type(tl.int32)
-    if shift == 0:
-        origins = first + lanes
-    else:
-        count = tl.minimum(length - first, 1 << LOG_TILE)  # or the compiler would keep the keys' mask
-        origins = tl.gather(_load_tile(indices.to(narrow) + (start + first), count, LOG_TILE), lanes, 0)
+    origins = first + lanes if shift == 0 else tl.gather(origins, lanes, 0)
     if last:
         tl.store(new_indices + start + places, origins, live)
     else:
