@@ -44,7 +44,12 @@ class ReferenceBackend:
         return work(*arguments)
 
     def sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
-        return torch.sort(keys.contiguous(), dim=-1, descending=descending, stable=True)
+        keys = keys.contiguous()
+        if not keys.is_floating_point():
+            return torch.sort(keys, dim=-1, descending=descending, stable=True)
+        alike = keys.masked_fill(keys.isnan(), torch.nan)  # on a GPU, torch orders NaNs by their bits
+        indices = torch.sort(alike, dim=-1, descending=descending, stable=True).indices
+        return keys.gather(-1, indices), indices
 
     def cat(self, tensors: Sequence[Tensor], dim: int, out: Tensor) -> None:
         for place, tensor in zip(out.split([t.shape[dim] for t in tensors], dim), tensors, strict=True):
