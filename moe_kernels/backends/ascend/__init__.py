@@ -34,13 +34,13 @@ def _matmul_rows(a: Tensor, tokens: Tensor | None) -> Tensor:
 class AscendBackend(ReferenceBackend):
     """See `Backend` for what each method computes. The plan, top-k and gather are plain torch operators."""
 
-    def sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
+    def _sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
         if keys.shape[-1] == 1:  # the vendor's sort refuses this in bfloat16
             return keys.new_empty(keys.shape).copy_(keys), keys.new_zeros(keys.shape, dtype=torch.int64)
         keys = row_major(keys)
         if keys.is_floating_point() or (key_bits or 8 * keys.itemsize) > EXACT_BITS:
-            return super().sort(keys, descending, key_bits)
-        indices = super().sort(keys.float(), descending, None)[1]  # integers would go to the slow AI CPU
+            return super()._sort(keys, descending, key_bits)
+        indices = super()._sort(keys.float(), descending, None)[1]  # integers would go to the slow AI CPU
         return keys.gather(-1, indices), indices
 
     def cat(self, tensors: Sequence[Tensor], dim: int, out: Tensor) -> None:

@@ -44,12 +44,15 @@ class ReferenceBackend:
         return work(*arguments)
 
     def sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
-        keys = keys.contiguous()
         if not keys.is_floating_point():
-            return torch.sort(keys, dim=-1, descending=descending, stable=True)
+            return self._sort(keys, descending, key_bits)
         alike = keys.masked_fill(keys.isnan(), torch.nan)  # on a GPU, torch orders NaNs by their bits
-        indices = torch.sort(alike, dim=-1, descending=descending, stable=True).indices
+        indices = self._sort(alike, descending, key_bits)[1]
         return keys.gather(-1, indices), indices
+
+    def _sort(self, keys: Tensor, descending: bool, key_bits: int | None) -> tuple[Tensor, Tensor]:
+        """`sort` for keys whose NaNs, if they have any, all have the same bits."""
+        return torch.sort(keys.contiguous(), dim=-1, descending=descending, stable=True)
 
     def cat(self, tensors: Sequence[Tensor], dim: int, out: Tensor) -> None:
         for place, tensor in zip(out.split([t.shape[dim] for t in tensors], dim), tensors, strict=True):
@@ -57,7 +60,7 @@ class ReferenceBackend:
 
     def top_k(self, scores: Tensor, k: int) -> Tensor:
         scores = scores.masked_fill(scores.isnan(), -torch.inf)
-        return self.sort(scores, True, None)[1][:, :k].contiguous()
+        return self._sort(scores, True, None)[1][:, :k].contiguous()
 
     def plan(self, expert_ids: Tensor, num_experts: int) -> Plan:
         ids = expert_ids.flatten()
